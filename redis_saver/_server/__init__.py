@@ -1,0 +1,1 @@
+"""Finding, fetching and running a local Redis server."""

@@ -1,0 +1,1 @@
+"""Real servers, topologies and faults for the tests."""
