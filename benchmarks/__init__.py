@@ -1,0 +1,1 @@
+"""Measures redis-saver against its targets and beside other savers: `python -m benchmarks`."""

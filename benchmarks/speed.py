@@ -1,0 +1,151 @@
+"""Time, round trips and bytes for a turn, beside the other savers."""
+
+import gc
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from statistics import median
+
+from .bench import Bench
+from .network import ping_ms, proxied
+from .report import Row, progress
+from .savers import COLD, OURS, Contender, open_cold
+from .workloads import CROWD, LONG, SHORT, Player, Workload
+
+WORKLOADS = {workload.name: workload for workload in (SHORT, CROWD, LONG)}
+PASSES = ("time", "traffic", "delay")
+DELAY_SECONDS = 0.001
+TARGETS = {(OURS, SHORT): 0.85, (OURS, CROWD): 0.6, (OURS, LONG): 0.33, (COLD, LONG): 0.7}
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Milliseconds a turn: on the clock, and of this process's CPU."""
+
+    wall: float
+    cpu: float
+
+
+async def run(bench: Bench) -> None:
+    passes = bench.chosen(PASSES)
+    workloads = [WORKLOADS[name] for name in bench.chosen(WORKLOADS)]
+    if passes != ["delay"]:
+        for mode in bench.modes:
+            for workload in workloads:
+                await _compare(bench, workload, mode, passes)
+    if "delay" in passes:
+        await _compare_delayed(bench, workloads, bench.modes[-1])
+
+
+async def time_turns(
+    bench: Bench, contender: Contender, workload: Workload, mode: str, url: str | None = None
+) -> Timing:
+    async with _warm_player(bench, contender, workload, mode, url) as player:
+        gc.collect()
+        wall, cpu = time.perf_counter(), time.process_time()
+        await player.play()
+        wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+    return Timing(1000 * wall / workload.total_turns, 1000 * cpu / workload.total_turns)
+
+
+@asynccontextmanager
+async def _warm_player(
+    bench: Bench, contender: Contender, workload: Workload, mode: str, url: str | None
+) -> AsyncIterator[Player]:
+    """A player on an empty store and open connections. Checks the final state on the way out."""
+    store = bench.stores.get(contender.store)
+    async with contender.open(url or (store.url if store else ""), mode) as source:
+        await Player(workload.warm_up(), source, mode).play()
+        if store:
+            store.clear()
+        player = Player(workload, source, mode)
+        yield player
+        if contender is OURS:  # its cache must not vouch for what Redis holds
+            async with open_cold(bench.redis.url, mode) as reader:
+                await player.check(reader)
+        else:
+            await player.check()
+
+
+def _contenders(bench: Bench, workload: Workload) -> list[Contender]:
+    # The peers cache no state, so their ordinary long run is also their cold one.
+    return [each for each in bench.contenders if each is not COLD or workload is LONG]
+
+
+async def _compare(bench: Bench, workload: Workload, mode: str, passes: Sequence[str]) -> None:
+    rows: dict[Contender, Row] = {c: {"saver": c.label} for c in _contenders(bench, workload)}
+    if rows and "time" in passes:
+        timings = await _interleave(bench, list(rows), workload, mode)
+        walls = {each: median(t.wall for t in timings[each]) for each in rows}
+        fastest_peer = min((walls[each] for each in rows if each.peer), default=None)
+        for contender, row in rows.items():
+            rounds = timings[contender]
+            row["ms"] = walls[contender]
+            row["range"] = f"{min(t.wall for t in rounds):.1f}-{max(t.wall for t in rounds):.1f}"
+            row["client_CPU_ms"] = median(t.cpu for t in rounds)
+            if fastest_peer:
+                row["over_fastest_peer"] = ratio = walls[contender] / fastest_peer
+                if limit := TARGETS.get((contender, workload)):
+                    case = f"{workload.name}{', cold cache' * (contender is COLD)}, {mode}"
+                    bench.report.target(f"time / fastest peer: {case}", ratio, at_most=limit)
+    if "traffic" in passes:
+        progress(f"{workload.name}, {mode}, counting")
+        for contender, row in rows.items():
+            if contender.store:
+                row |= await _traffic(bench, contender, workload, mode)
+    bench.report.table(f"One turn of {workload} ({mode})", list(rows.values()))
+
+
+async def _interleave(
+    bench: Bench, contenders: list[Contender], workload: Workload, mode: str
+) -> dict[Contender, list[Timing]]:
+    """Time every saver once a round, in rotating order, so that drift falls on all alike."""
+    timings: dict[Contender, list[Timing]] = {each: [] for each in contenders}
+    for number in range(bench.rounds):
+        progress(f"{workload.name}, {mode}, round {number + 1} of {bench.rounds}")
+        first = number % len(contenders)
+        for contender in contenders[first:] + contenders[:first]:
+            timings[contender].append(await time_turns(bench, contender, workload, mode))
+    return timings
+
+
+async def _traffic(bench: Bench, contender: Contender, workload: Workload, mode: str) -> Row:
+    """A run of its own, since the proxy that counts would distort a timed one."""
+    turns = workload.total_turns
+    with proxied(bench.redis.url) as route:
+        url = route.url if _can_proxy(contender) else None
+        async with _warm_player(bench, contender, workload, mode, url) as player:
+            route.take_counts()
+            await player.play()
+            traffic = route.take_counts()
+            stored = bench.stores[contender.store].stored_bytes()
+    counts = {
+        "round_trips": traffic.round_trips / turns,
+        "bytes_sent": traffic.sent // turns,
+        "bytes_received": traffic.received // turns,
+    }
+    sizes = {
+        "bytes_stored": stored // turns,
+        "over_serialised": stored / workload.serialised_size(),
+    }
+    return counts | sizes if url else sizes
+
+
+def _can_proxy(contender: Contender) -> bool:
+    # The proxy speaks only Redis's protocol, and only to a local server.
+    return contender.store == "redis"
+
+
+async def _compare_delayed(bench: Bench, workloads: Sequence[Workload], mode: str) -> None:
+    progress("with added network delay")
+    rows: dict[Contender, Row] = {}
+    with proxied(bench.redis.url, DELAY_SECONDS) as route:
+        # Sleeping overshoots, so say what the delay came to.
+        pings = f"PING {ping_ms(route.url):.2f} ms, up from {ping_ms(bench.redis.url):.2f}"
+        for workload in workloads:
+            for contender in filter(_can_proxy, _contenders(bench, workload)):
+                timing = await time_turns(bench, contender, workload, mode, route.url)
+                rows.setdefault(contender, {"saver": contender.label})[workload.name] = timing.wall
+    title = f"Milliseconds a turn with {DELAY_SECONDS * 1000:g} ms of delay ({mode}; {pings})"
+    bench.report.table(title, [rows[each] for each in bench.contenders if each in rows])

@@ -1,0 +1,103 @@
+"""The workloads, and a player that runs one on a saver and checks what the saver kept."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+
+from .conversation import Turn, build_graph, config_for, draw_turns, messages_of, serialised_size
+from .savers import Source
+from .stores import RUN_TAG
+
+MODES = ("sync", "async")
+
+
+class WrongResultError(Exception):
+    """A saver returned something other than what it was given, so its figures mean nothing."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    threads: int
+    turns: int
+    at_once: bool = False
+    window: int | None = None
+
+    @cached_property
+    def conversations(self) -> dict[str, list[Turn]]:
+        return {
+            f"{RUN_TAG}:{self.name}-{n}": draw_turns(self.turns, seed=n)
+            for n in range(self.threads)
+        }
+
+    @property
+    def total_turns(self) -> int:
+        return self.threads * self.turns
+
+    def serialised_size(self, turns: int | None = None) -> int:
+        return sum(serialised_size(each[:turns]) for each in self.conversations.values())
+
+    def warm_up(self) -> "Workload":
+        """Enough, on other threads, to open the connections and load the scripts this needs."""
+        return Workload("warm-up", self.threads if self.at_once else 2, 1, self.at_once)
+
+    def __str__(self) -> str:
+        threads = "1 thread" if self.threads == 1 else f"{self.threads} threads"
+        return f"{self.name}: {threads}{' at once' * self.at_once}, {self.turns:,} turns"
+
+
+SHORT = Workload("short", threads=40, turns=3)
+CROWD = Workload("crowd", threads=48, turns=3, at_once=True)
+LONG = Workload("long", threads=1, turns=120)
+
+
+class Player:
+    """Plays a workload. Text and graph are made up front, to stay out of the timings."""
+
+    def __init__(self, workload: Workload, source: Source, mode: str) -> None:
+        self._workload = workload
+        self._source = source
+        self._mode = mode
+        self._played = 0
+        turns = [turn for each in workload.conversations.values() for turn in each]
+        self._graph = build_graph(source(), turns, mode, workload.window)
+
+    async def play(self, until: int | None = None) -> None:
+        """Play every thread on to its turn number `until`, by default to its end."""
+        turns = slice(self._played, until or self._workload.turns)
+        self._played = turns.stop
+        threads = [(name, each[turns]) for name, each in self._workload.conversations.items()]
+        if self._mode == "sync":
+            with ThreadPoolExecutor(len(threads) if self._workload.at_once else 1) as pool:
+                for future in [pool.submit(self._converse, *thread) for thread in threads]:
+                    future.result()
+        elif self._workload.at_once:
+            await asyncio.gather(*(self._aconverse(*thread) for thread in threads))
+        else:
+            for thread in threads:
+                await self._aconverse(*thread)
+
+    async def check(self, reader: Source | None = None) -> None:
+        """Compare each thread's stored state, read through `reader`, with what was played."""
+        graph = self._graph
+        graph.checkpointer = (reader or self._source)()
+        for thread_id, turns in self._workload.conversations.items():
+            if self._mode == "sync":
+                state = await asyncio.to_thread(graph.get_state, config_for(thread_id))
+            else:
+                state = await graph.aget_state(config_for(thread_id))
+            expected = messages_of(turns[: self._played])[-(self._workload.window or 0) :]
+            if state.next or state.values.get("messages") != expected:
+                saver = type(graph.checkpointer)
+                raise WrongResultError(f"{saver} has the wrong final state for {thread_id}")
+
+    def _converse(self, thread_id: str, turns: list[Turn]) -> None:
+        for turn in turns:
+            self._graph.checkpointer = self._source()
+            self._graph.invoke({"messages": [turn.question()]}, config_for(thread_id))
+
+    async def _aconverse(self, thread_id: str, turns: list[Turn]) -> None:
+        for turn in turns:
+            self._graph.checkpointer = self._source()
+            await self._graph.ainvoke({"messages": [turn.question()]}, config_for(thread_id))
