@@ -1,0 +1,41 @@
+# Each target sets up what it needs in $(VENV). ARGS goes to the command that it runs.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench chaos
+
+demo: $(VENV)/.demo
+	@$(BIN)/redis-saver demo $(ARGS)
+
+test: $(VENV)/.test
+	@$(BIN)/python -m redis_saver._server
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict redis_saver
+
+bench: $(VENV)/.bench
+	@$(BIN)/python -m redis_saver._server
+	$(BIN)/python -m benchmarks $(ARGS)
+
+chaos: $(VENV)/.test
+	@$(BIN)/python -m redis_saver._server
+	$(BIN)/python -m chaos $(ARGS)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed, as in: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+# testcontainers lets the demo use Docker when no server is on PATH.
+$(VENV)/.demo: pyproject.toml | $(BIN)/pip
+	$(INSTALL) --editable . testcontainers
+	@touch $@
+
+$(VENV)/.test $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(BIN)/pip
+	$(INSTALL) --editable '.[$*]'
+	@touch $@
