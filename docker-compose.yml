@@ -12,6 +12,7 @@ name: redis-saver
 
 x-base: &base
   image: redis:8
+  user: redis
   restart: unless-stopped
 
 x-server: &server
@@ -30,7 +31,7 @@ x-data-node: &data-node
     - -c
     - >-
       test -f redis.conf || echo "$$FIRST_CONFIG" > redis.conf;
-      exec docker-entrypoint.sh redis-server redis.conf --port "$$PORT" --protected-mode no
+      exec redis-server redis.conf --port "$$PORT" --protected-mode no
       --appendonly yes --appendfsync always
       --maxmemory-policy noeviction --lazyfree-lazy-expire yes
 
@@ -58,7 +59,7 @@ x-sentinel: &sentinel
       sentinel down-after-milliseconds main 5000
       sentinel failover-timeout main 15000
       END
-      exec docker-entrypoint.sh redis-server sentinel.conf --sentinel --port "$$PORT"
+      exec redis-server sentinel.conf --sentinel --port "$$PORT"
 
 x-in-cluster: &in-cluster
   profiles: [cluster]
