@@ -1,0 +1,51 @@
+-- Putting checkpoints and the values that they refer to into the reply.
+local fetched_ids, fetched_at, fetched_bytes = {}, {}, 0
+local visited = {}
+for id in words(req.have) do visited[id] = true end
+
+-- Attaches the nodes under `refs`, apart from those that the caller has.
+local function fetch_nodes(refs)
+  local stack = {refs}
+  while stack[1] do
+    for id in words(table.remove(stack)) do
+      local kind = string.sub(id, 1, 1)
+      if not visited[id] and (kind == 'v' or kind == 'l') then
+        visited[id] = true
+        local node = call('HGET', DATA, id)
+        if not node then return false end
+        fetched_ids[#fetched_ids + 1] = id
+        fetched_at[#fetched_at + 1] = attach(node)
+        fetched_bytes = fetched_bytes + #node
+        if kind == 'l' then stack[#stack + 1] = children(node) end
+      end
+    end
+  end
+  return true
+end
+
+local function fetch_values(refs)
+  if req.values and not fetch_nodes(refs) then corrupt('a value is missing') end
+end
+
+-- Batches of one task keep their order; `req.as_of` hides those of later revisions.
+local function fetch_checkpoint(key, record)
+  local writes = {}
+  fetch_values(record.refs)
+  fetched_bytes = fetched_bytes + #record.body
+  if req.values or req.writes then
+    each_task(key, function(_, task)
+      for _, batch in ipairs(task.batches) do
+        if batch.rev <= (req.as_of or math.huge) then
+          writes[#writes + 1] = attach(batch.body)
+          fetch_values(batch.refs)
+        end
+      end
+    end)
+  end
+  return {place = record.place .. key, body = attach(record.body), writes = writes}
+end
+
+local function reply_with_nodes(fields)
+  fields.node_ids, fields.node_at = fetched_ids, fetched_at
+  return reply('ok', fields)
+end

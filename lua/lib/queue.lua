@@ -1,0 +1,43 @@
+-- The line of callers waiting for the lock, and the lease that its head is given.
+-- Scores are arrival times; the one caller that stopped a run stands first, at score 0.
+
+local function leave_queue(token)
+  if call('ZREM', QUEUE, token) == 1 then call('HDEL', LOCK, token) end
+  if call('EXISTS', QUEUE) == 0 then lock.waiters_end = nil end
+end
+
+-- The first waiter that still polls, and when it will count as dead.
+local function first_waiter()
+  while true do
+    local token = call('ZRANGE', QUEUE, 0, 0)[1]
+    if not token then return nil end
+    local deadline = tonumber(call('HGET', LOCK, token) or 0)
+    if deadline > now then return token, deadline end
+    leave_queue(token)
+  end
+end
+
+local function wake_first_waiter()
+  local token = not held_until() and first_waiter()
+  if token then wake(token) end
+end
+
+local function wait_in_queue(at_front)
+  if at_front then
+    call('ZADD', QUEUE, 0, req.token)
+  else
+    local last = tonumber(call('ZRANGE', QUEUE, -1, -1, 'WITHSCORES')[2] or 0)
+    call('ZADD', QUEUE, 'NX', int(math.max(now_us, last + 1)), req.token)
+  end
+  lock.waiters_end = math.max(lock.waiters_end or 0, now + req.lease)
+  call('HSET', LOCK, req.token, int(now + req.lease))
+  call('PEXPIREAT', QUEUE, int(lock.waiters_end))
+end
+
+-- The record outlasts the lease, so that a holder who was only slow can carry on.
+local function extend_lease()
+  local holder = lock.holder
+  holder.expires = math.min(now + req.lease, holder.limit or math.huge)
+  local ends = math.min(now + (effective_ttl() or DAY), holder.limit or math.huge)
+  holder.ends = math.max(holder.expires, ends)
+end

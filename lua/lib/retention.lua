@@ -1,0 +1,91 @@
+-- Removing checkpoints. Besides places, ORDER holds:
+--   '@<checkpoint><namespace>'  a subgraph's namespace, under the checkpoint whose task it is
+--   '-<checkpoint>'             a removed checkpoint that still has such namespaces
+--   '?<checkpoint>'             a checkpoint that a run has referred to but not yet stored
+
+local function abandon_namespaces(key)
+  if members('@' .. key, 1)[1] then call('ZADD', ORDER, 0, '-' .. key) end
+end
+
+-- Takes a checkpoint out of the history. Its record stays while a delta chain refers to it.
+local function hide(member)
+  local key, ns = key_of(member), ns_of(member)
+  local record = require_record(key)
+  call('ZREM', ORDER, member)
+  thread.checkpoints = thread.checkpoints - 1
+  release(key)
+  release(record.links)
+  record.hidden, record.links = true, nil
+  save(key, record)
+  abandon_namespaces(key)
+  if record.owner and not newest(ns, 1)[1] then
+    call('ZREM', ORDER, '@' .. record.owner .. ns)
+    if not members('@' .. record.owner, 1)[1] then call('ZREM', ORDER, '-' .. record.owner) end
+  end
+end
+
+-- Keeps the newest `keep` checkpoints of `ns` with a revision in (after, up_to].
+-- Returns whether more are due.
+local function trim(ns, keep, after, up_to)
+  local from = '[' .. place(ns, (after or 0) + 1)
+  local to = '(' .. (up_to and place(ns, up_to + 1) or 'n' .. ns .. ';')
+  local excess = call('ZLEXCOUNT', ORDER, from, to) - keep
+  if excess <= 0 then return false end
+  for _, member in ipairs(
+    call('ZRANGEBYLEX', ORDER, from, to, 'LIMIT', 0, math.min(excess, PAGE))
+  ) do hide(member) end
+  return excess > PAGE
+end
+
+-- Removes the subgraph checkpoints of removed checkpoints. Returns whether more are due.
+local function trim_finished_subgraphs()
+  for _ = 1, PAGE do
+    local abandoned = members('-', 1)[1]
+    if not abandoned then return false end
+    local prefix = '@' .. key_of(abandoned)
+    local owned = members(prefix, 1)[1]
+    local member = owned and newest(string.sub(owned, #prefix + 1), 1)[1]
+    if member then hide(member) else call('ZREM', ORDER, owned or abandoned) end
+  end
+  return true
+end
+
+-- Once another writer has come, an earlier run can never store what it had announced.
+local function drop_unfulfilled(limit)
+  for _, member in ipairs(members('?', limit)) do
+    call('ZREM', ORDER, member)
+    drop_writes(key_of(member))
+    abandon_namespaces(key_of(member))
+  end
+end
+
+local function set_head(key, record)
+  local tasks = key and load('W' .. key)
+  thread.head = key
+  thread.unfinished = record and record.unfinished
+  thread.asking = tasks and tasks.asking
+end
+
+local function find_head()
+  local member = newest('', 1)[1]
+  set_head(member and key_of(member), member and require_record(key_of(member)))
+end
+
+-- Recounts the tasks that wait for an answer, after `task` changed.
+local function count_asking(tasks, task)
+  local asked, finished = false, false
+  for _, batch in ipairs(task.batches) do
+    asked, finished = asked or batch.asks, finished or batch.finishes
+  end
+  local asking = asked and not finished or nil
+  local count = (tasks.asking or 0) + (asking and 1 or 0) - (task.asking and 1 or 0)
+  tasks.asking, task.asking = count > 0 and count or nil, asking
+end
+
+-- The revision up to which a running turn may still roll back.
+local function rollback_floor()
+  local holder = lock.holder
+  if thread and thread.undo and holder and holder.turn == thread.undo.turn then
+    return thread.undo.floor
+  end
+end

@@ -1,0 +1,91 @@
+-- Stopping the holder, and undoing its turn. A turn logs in ORDER what it touched:
+--   '!n<namespace>'              it stored checkpoints there
+--   '!w<checkpoint><task>'       it added writes to a checkpoint older than itself
+--   '!t<transcript> <last> <tip>' it appended to a transcript that stood there before
+
+local function undo_writes(key, name, floor)
+  local tasks, task, kept = load('W' .. key), load(name), {}
+  if not task then return end
+  for _, batch in ipairs(task.batches) do
+    if batch.rev <= floor then kept[#kept + 1] = batch else release(batch.refs) end
+  end
+  task.batches = kept
+  count_asking(tasks, task)
+  save(name, task)
+  save('W' .. key, tasks)
+end
+
+local function undo_transcript(entry)
+  local name, last, tip = string.match(entry, '^(%S+) (%d+) (%S*)$')
+  local transcript = load(name)
+  if not transcript then return end
+  retain(tip)
+  release(transcript.tip)
+  transcript.last, transcript.tip = tonumber(last), tip ~= '' and tip or nil
+  save(name, transcript)
+end
+
+local function undo_checkpoints(ns, floor)
+  local from, to = '[' .. place(ns, floor + 1), '(n' .. ns .. ';'
+  for _, member in ipairs(call('ZRANGEBYLEX', ORDER, from, to)) do hide(member) end
+end
+
+-- All in one script, so that no crash can leave a turn half undone.
+local function roll_back()
+  local undo = thread.undo
+  if undo.version == NO_VERSION then return remove_thread() end
+  for _, member in ipairs(members('!', -1)) do
+    local kind, entry = string.sub(member, 2, 2), string.sub(member, 3)
+    if kind == 'n' then
+      undo_checkpoints(entry, undo.floor)
+    elseif kind == 'w' then
+      undo_writes(string.sub(entry, 1, KEY_LENGTH), key_of(entry), undo.floor)
+    else
+      undo_transcript(entry)
+    end
+  end
+  remove_members('!')
+  drop_unfulfilled(-1)
+  if lock.holder.request then forget_request(lock.holder.request) end
+  thread.version, thread.request, thread.writer = undo.version, undo.request, req.op
+  thread.undo = nil
+  find_head()
+  collect(16 * PAGE)
+end
+
+-- The holder's writes are refused from here on. It keeps the next caller waiting only
+-- until it has wound down, or for `req.grace`.
+local function stop_holder(reason)
+  local holder = lock.holder
+  holder.stopped = true
+  holder.expires = math.min(holder.expires, now + req.grace)
+  add_note(holder.token, reason, holder.ends)
+  holder.ends = holder.expires
+  wake(holder.token)
+end
+
+local function cancel_turn(undo)
+  local name = lock.holder.request
+  if undo and rollback_floor() then
+    roll_back()
+  elseif live_request(name) then
+    local record = load(name)
+    record.cancelled = true
+    save(name, record)
+  end
+  stop_holder(undo and 'rolled_back' or 'cancelled')
+  if thread then
+    save_thread()
+    renew_thread()
+  end
+end
+
+-- A caller that stopped a run and has not started yet is stopped in its turn.
+local function cancel_successor()
+  local token = first_waiter()
+  if not token or tonumber(call('ZSCORE', QUEUE, token)) ~= 0 then return false end
+  add_note(token, 'cancelled', tonumber(call('HGET', LOCK, token)))
+  leave_queue(token)
+  wake(token)
+  return true
+end

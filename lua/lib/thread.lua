@@ -1,0 +1,113 @@
+-- Opening and saving a thread: its format, its own record, its expiry and its index entry.
+local FORMAT = '1'
+local NO_VERSION = '0'
+local STATUS_CODES = {idle = 0, waiting = 1, unfinished = 2}
+local LOCKED_CODE = 4
+
+local thread
+local loaded_sizes = {}
+
+local function load(name)
+  local sealed = call('HGET', DATA, name)
+  if not sealed then return nil end
+  loaded_sizes[name] = #name + #sealed
+  return unseal(name, sealed)
+end
+
+local function require_record(name)
+  return load(name) or corrupt('a record is missing')
+end
+
+local function save(name, record)
+  local sealed = seal(name, record)
+  thread.bytes = thread.bytes + #name + #sealed - (loaded_sizes[name] or 0)
+  loaded_sizes[name] = #name + #sealed
+  call('HSET', DATA, name, sealed)
+end
+
+local function erase(name)
+  thread.bytes = thread.bytes - #name - call('HSTRLEN', DATA, name)
+  loaded_sizes[name] = nil
+  call('HDEL', DATA, name)
+end
+
+local function members(prefix, limit)
+  return call('ZRANGEBYLEX', ORDER, '[' .. prefix, '(' .. prefix .. '\255', 'LIMIT', 0, limit)
+end
+
+local function remove_members(prefix)
+  call('ZREMRANGEBYLEX', ORDER, '[' .. prefix, '(' .. prefix .. '\255')
+end
+
+-- Sets `thread`, or leaves it nil if there is none. Counts and the index expose a lost part.
+local function open_thread()
+  local found = call('HMGET', DATA, 'format', 'thread')
+  if found[1] and found[1] ~= FORMAT then
+    if not string.match(found[1], '^%d+$') then corrupt('its format number is damaged') end
+    error('REDIS_SAVER_FORMAT ' .. found[1] .. ';')
+  elseif found[1] and found[2] then
+    thread = unseal('thread', found[2])
+    if call('HLEN', DATA) ~= thread.fields or call('ZCARD', ORDER) ~= thread.members then
+      corrupt('a part of it is missing')
+    end
+  elseif call('EXISTS', DATA, ORDER) > 0 then
+    corrupt('a part of it is missing')
+  elseif call('ZSCORE', RECENT, req.id) then
+    local deadline = call('ZSCORE', EXPIRY, req.id)
+    if not deadline or tonumber(deadline) > now then corrupt('its keys are missing') end
+  end
+end
+
+local function current_version()
+  return thread and thread.version or NO_VERSION
+end
+
+local function save_thread()
+  thread.stamp = thread.stamp + 1
+  thread.fields = call('HLEN', DATA)
+  thread.members = call('ZCARD', ORDER)
+  call('HSET', DATA, 'thread', seal('thread', thread))
+end
+
+local function remove_thread()
+  call('UNLINK', DATA, ORDER)
+  unindex(req.id)
+  expire_index()
+  thread = nil
+end
+
+local function effective_ttl()
+  if not thread then return req.ttl end
+  if thread.pinned then return nil end
+  return thread.own_ttl or thread.ttl
+end
+
+local function thread_status()
+  if thread.asking then return 'waiting' end
+  return thread.unfinished and 'unfinished' or 'idle'
+end
+
+-- The score is the last write in 10 microsecond ticks, with the status in its low three bits.
+local function index_thread(held_until)
+  local code = STATUS_CODES[thread_status()] + (held_until and LOCKED_CODE or 0)
+  if call('ZADD', RECENT, int(thread.updated * 8 + code), req.id) == 1 then
+    call('ZADD', NAMES, 0, req.id)
+  end
+end
+
+-- Restarts the idle time. A locked thread lasts at least as long as its lease.
+local function renew_thread(held_until)
+  local ttl = effective_ttl()
+  index_thread(held_until)
+  if ttl then
+    local deadline = int(math.max(now + ttl, held_until or 0))
+    call('PEXPIREAT', DATA, deadline)
+    call('PEXPIREAT', ORDER, deadline)
+    call('ZADD', EXPIRY, deadline, req.id)
+  else
+    call('PERSIST', DATA)
+    call('PERSIST', ORDER)
+    call('ZREM', EXPIRY, req.id)
+  end
+  expire_index()
+end

@@ -1,0 +1,1 @@
+"""The stored format: key names, records and shared values. No I/O."""

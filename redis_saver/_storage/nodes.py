@@ -1,0 +1,112 @@
+"""Nodes: the immutable, reference-counted pieces that values are made of.
+
+An id is random and never names other content, so a node that is known is never out of date.
+"""
+
+import zlib
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+
+from redis_saver._storage import packing
+from redis_saver._storage.keys import random_id
+from redis_saver._storage.packing import DamageError
+
+LEAF, LIST, LINK = "v", "l", "k"
+
+
+class Node:
+    __slots__ = ("children", "id", "is_recipe", "payload", "print", "size", "stored", "whole")
+
+    def __init__(
+        self, id: str, payload: bytes, children: Sequence["Node"], size: int, *, stored: bool
+    ) -> None:
+        self.id = id
+        self.payload = payload
+        self.children = children
+        self.size = size
+        """Serialised bytes of all that is under it."""
+        self.stored = stored
+        """Redis had it when we last heard. Pruning may have freed it since."""
+        self.print: Hashable = None
+        """Identifies the content within this process. It is never stored."""
+        self.is_recipe = False
+        """`print` was taken from a message that the serializer built, and can rebuild it."""
+        self.whole: tuple[int, bytes] | None = None
+        """For a list of small items: its length, and the print of all of it."""
+
+
+def _checksum(node_id: str, content: bytes | memoryview) -> bytes:
+    return b"%08x" % zlib.crc32(content, zlib.crc32(node_id.encode()))
+
+
+def new_leaf(tag: str, data: bytes, *, compress: bool) -> Node:
+    node_id = LEAF + random_id()
+    content = packing.pack([tag, data], compress=compress)
+    return Node(node_id, content + _checksum(node_id, content), (), len(data), stored=False)
+
+
+def new_parent(kind: str, children: Sequence[Node]) -> Node:
+    node_id = kind + random_id()
+    content = " ".join([child.id for child in children]).encode() + b"."
+    size = sum([child.size for child in children])
+    return Node(node_id, content + _checksum(node_id, content), children, size, stored=False)
+
+
+def reference(field: str) -> Node:
+    """Stands for something stored that cannot be sent again, such as a checkpoint."""
+    return Node(field, b"", (), 0, stored=True)
+
+
+def open_leaf(leaf: Node) -> tuple[str, bytes]:
+    tag, data = packing.unpack(memoryview(leaf.payload)[:-8])
+    return tag, data
+
+
+def assemble(root_id: str, payloads: Mapping[str, bytes], known: dict[str, Node]) -> Node:
+    """Builds a node from a reply, checking each payload, and adds what it built to `known`."""
+    stack = [root_id]
+    opened: dict[str, list[str]] = {}
+    while stack:
+        node_id = stack[-1]
+        if node_id in known:
+            stack.pop()
+            continue
+        payload = payloads.get(node_id)
+        if payload is None:
+            raise DamageError("a value is missing")
+        if node_id in opened:
+            children = [known[child] for child in opened[node_id] if child in known]
+            if len(children) != len(opened[node_id]):
+                raise DamageError("a list contains itself")
+            size = sum([child.size for child in children])
+            known[node_id] = Node(node_id, payload, children, size, stored=True)
+        elif payload[-8:] != _checksum(node_id, memoryview(payload)[:-8]):
+            raise DamageError("a value fails its checksum")
+        elif node_id[0] == LEAF:
+            size = packing.unpacked_size(memoryview(payload)[:-8])
+            known[node_id] = Node(node_id, payload, (), size, stored=True)
+        else:
+            opened[node_id] = payload[:-9].decode(errors="replace").split()
+            stack += opened[node_id]
+    return known[root_id]
+
+
+def leaves_of(root: Node) -> list[Node]:
+    leaves, stack = [], [root]
+    while stack:
+        node = stack.pop()
+        if node.children:
+            stack += node.children[::-1]
+        else:
+            leaves.append(node)
+    return leaves
+
+
+def walk(roots: Iterable[Node], *, unstored_only: bool = False) -> Iterator[Node]:
+    """Each node once."""
+    seen, stack = set(), list(roots)
+    while stack:
+        node = stack.pop()
+        if not (unstored_only and node.stored) and node.id not in seen:
+            seen.add(node.id)
+            stack += node.children
+            yield node

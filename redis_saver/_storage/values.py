@@ -1,0 +1,165 @@
+"""Turning a channel's value into what a record holds, and back."""
+
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from langchain_core.messages import BaseMessage
+from langgraph.types import Send
+
+from redis_saver._graph.beta import DeltaSnapshot, TranscriptRef
+from redis_saver._storage.lists import Lists, NotSplittableError, holds_messages
+from redis_saver._storage.memory import Memory
+from redis_saver._storage.nodes import Node, new_leaf, open_leaf
+from redis_saver._storage.serializer import Serializer, print_of
+
+_INLINE_BYTES = 48
+# Deep enough for the conversation in `[Send("tools", {"state": {"messages": [...]}})]`.
+_SEARCH_DEPTH = 4
+_SEARCH_WIDTH = 64
+
+
+class Kind(enum.IntEnum):
+    """The numbers are part of the format."""
+
+    INLINE = 0
+    """data: the serializer's tag and bytes."""
+    WHOLE = 1
+    """nodes: a leaf with the value."""
+    LIST = 2
+    """nodes: the root of the list."""
+    ITEM = 3
+    """nodes: a leaf with a list of this one message."""
+    NESTED = 4
+    """data: paths, and the kind and data of the rest. nodes: a list for each path, the rest's."""
+    SNAPSHOT = 5
+    """data: the kind and data of a delta channel's value. nodes: the value's."""
+    TRANSCRIPT = 6
+    """data: a transcript's id and head."""
+
+
+class Value(NamedTuple):
+    kind: int
+    data: Any
+    nodes: Sequence[Node] = ()
+
+    @property
+    def size(self) -> int:
+        if self.kind == Kind.INLINE:
+            return len(self.data[1])
+        return sum([node.size for node in self.nodes])
+
+    def to_record(self) -> list[Any]:
+        return [self.kind, self.data, *[node.id for node in self.nodes]]
+
+    @classmethod
+    def from_record(cls, record: list[Any], node: Callable[[str], Node]) -> "Value":
+        return cls(record[0], record[1], [node(node_id) for node_id in record[2:]])
+
+
+class Values:
+    def __init__(self, serializer: Serializer, memory: Memory) -> None:
+        self.serializer = serializer
+        self._memory = memory
+        self.lists = Lists(serializer, memory)
+
+    def store(self, value: Any, previous: Value | None = None, *, note: bool = False) -> Value:
+        """`previous` is the channel's value in the parent checkpoint."""
+        if value is None or not self.serializer.is_standard:
+            return self._whole(value)
+        earlier = previous.nodes[0] if previous and previous.kind == Kind.LIST else None
+        try:
+            if holds_messages(value):
+                return Value(Kind.LIST, None, [self.lists.store_items(value, earlier, note=note)])
+            if isinstance(value, BaseMessage):
+                return Value(Kind.ITEM, None, [self.lists.store_items([value], None, note=False)])
+            if type(value) is DeltaSnapshot:
+                inner = self.store(value.value, note=note)
+                return Value(Kind.SNAPSHOT, [inner.kind, inner.data], inner.nodes)
+            return self._nested(value, note) or self._whole(value, earlier, note=note, split=True)
+        except NotSplittableError:
+            return self._whole(value)
+
+    def load(self, value: Value, *, note: bool = False) -> Any:
+        kind, data, nodes = value
+        if kind == Kind.INLINE:
+            return self.serializer.load(data)
+        if kind == Kind.LIST:
+            return self.lists.load(nodes[0], note=note)
+        if kind == Kind.ITEM:
+            return self.lists.load(nodes[0], note=False)[0]
+        if kind == Kind.WHOLE:
+            return self._load_whole(nodes[0])
+        if kind == Kind.SNAPSHOT:
+            return DeltaSnapshot(self.load(Value(data[0], data[1], nodes), note=note))
+        if kind == Kind.TRANSCRIPT:
+            return TranscriptRef(*data)
+        paths, rest_kind, rest_data = data
+        rest = self.load(Value(rest_kind, rest_data, nodes[len(paths) :]))
+        for path, root in zip(paths, nodes, strict=False):
+            _put_back(rest, path, self.lists.load(root, note=note))
+        return rest
+
+    def _whole(
+        self, value: Any, earlier: Node | None = None, *, note: bool = False, split: bool = False
+    ) -> Value:
+        serializer = self.serializer
+        plain = serializer.plain(value)
+        if len(plain[1]) <= _INLINE_BYTES:
+            return Value(Kind.INLINE, serializer.for_storage(value, plain))
+        if split and type(value) is list and plain[0] == "msgpack":
+            return Value(Kind.LIST, None, [self.lists.store(value, plain, earlier, note=note)])
+        print = print_of(plain)
+        leaf = self._memory.by_print.get(print)
+        if leaf is None:
+            tag, data = serializer.for_storage(value, plain)
+            leaf = self._memory.adopt(new_leaf(tag, data, compress=not serializer.encrypts), print)
+        return Value(Kind.WHOLE, None, [leaf])
+
+    def _load_whole(self, leaf: Node) -> Any:
+        serializer = self.serializer
+        stored = open_leaf(leaf)
+        value = serializer.load(stored)
+        if leaf.print is None:
+            self._memory.adopt(leaf, leaf.id if serializer.encrypts else print_of(stored))
+        return value
+
+    def _nested(self, value: Any, note: bool) -> Value | None:
+        """Graph input and `Send`s can carry the whole conversation. It is shared like any other."""
+        found: list[tuple[list[int], list[Any]]] = []
+        rest = _take_out(value, [], found)
+        if not found:
+            return None
+        roots = [self.lists.store_items(items, None, note=note) for _, items in found]
+        stored = self._whole(rest)
+        paths = [path for path, _ in found]
+        return Value(Kind.NESTED, [paths, stored.kind, stored.data], [*roots, *stored.nodes])
+
+
+def _take_out(value: Any, path: list[int], found: list[tuple[list[int], list[Any]]]) -> Any:
+    """A copy of `value` with `None` for each list of messages. Paths hold positions, not keys."""
+    kind = type(value)
+    if kind is list and holds_messages(value):
+        found.append((path, value))
+        return None
+    if len(path) == _SEARCH_DEPTH:
+        return value
+    if kind is dict and len(value) <= _SEARCH_WIDTH and all(type(key) is str for key in value):
+        entries = enumerate(list(value.items()))
+        return {key: _take_out(item, [*path, n], found) for n, (key, item) in entries}
+    if kind is list and value and type(value[0]) is Send:
+        return [_take_out(item, [*path, n], found) for n, item in enumerate(value)]
+    if kind is Send and type(value.arg) is dict and getattr(value, "timeout", None) is None:
+        return Send(value.node, _take_out(value.arg, [*path, 0], found))
+    return value
+
+
+def _put_back(container: Any, path: list[int], items: list[Any]) -> None:
+    for depth, position in enumerate(path, 1):
+        if type(container) is Send:
+            container = container.arg
+            continue
+        key = list(container)[position] if type(container) is dict else position
+        if depth == len(path):
+            container[key] = items
+        container = container[key]
