@@ -1,0 +1,1 @@
+"""All Redis I/O: what operations may ask for, and the drivers that carry it out."""

@@ -1,0 +1,150 @@
+"""Running an operation: blocking or awaiting, to a result or as an iterator."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import AsyncGenerator, Generator
+from typing import Any
+
+from redis_saver._io.connections import Connections
+from redis_saver._io.requests import Emit, Listen, Op, Pause, Send, Shield, Signal, Spawn, T
+from redis_saver._telemetry import logger
+
+# The loop itself keeps only weak references to tasks.
+_background: set[asyncio.Task[Any]] = set()
+
+
+class Driver:
+    """Whatever goes wrong while a request is served, cancellation too, is thrown into the op."""
+
+    def __init__(self, connections: Connections) -> None:
+        self._connections = connections
+
+    def run(self, op: Op[T]) -> T:
+        finished, result = self._advance(op)
+        assert finished, "an operation that emits must be iterated"
+        return result  # type: ignore[no-any-return]
+
+    async def arun(self, op: Op[T]) -> T:
+        finished, result = await self._aadvance(op)
+        assert finished, "an operation that emits must be iterated"
+        return result  # type: ignore[no-any-return]
+
+    def iterate(self, op: Op[None]) -> Generator[Any, None, None]:
+        while not (step := self._advance(op))[0]:
+            yield from step[1]
+
+    async def aiterate(self, op: Op[None]) -> AsyncGenerator[Any, None]:
+        while not (step := await self._aadvance(op))[0]:
+            for item in step[1]:
+                yield item
+
+    def _advance(self, op: Op[Any]) -> tuple[bool, Any]:
+        """Runs until the operation ends (True, its result) or emits (False, the items)."""
+        try:
+            request = next(op)
+            while not isinstance(request, Emit):
+                try:
+                    answer = self._serve(request)
+                except BaseException as error:
+                    request = op.throw(error)
+                else:
+                    request = op.send(answer)
+        except StopIteration as end:
+            return True, end.value
+        return False, request.items
+
+    async def _aadvance(self, op: Op[Any]) -> tuple[bool, Any]:
+        try:
+            request = next(op)
+            while not isinstance(request, Emit):
+                try:
+                    if isinstance(request, Send):
+                        answer = await self._connections.asend(request)
+                    else:
+                        answer = await self._aserve(request)
+                except GeneratorExit:
+                    raise
+                except BaseException as error:
+                    request = op.throw(error)
+                else:
+                    request = op.send(answer)
+        except StopIteration as end:
+            return True, end.value
+        return False, request.items
+
+    def _serve(self, request: Send | Pause | Listen | Spawn | Shield) -> Any:
+        match request:
+            case Send():
+                return self._connections.send(request)
+            case Pause(seconds, signal):
+                woken = threading.Event()
+                with _watching(signal, woken.set):
+                    woken.wait(seconds)
+            case Listen():
+                self._connections.listen()
+            case Spawn(op):
+                name = "redis-saver-lease"
+                threading.Thread(target=self.run, args=(op,), name=name, daemon=True).start()
+            case Shield(op):
+                return self.run(op)
+        return None
+
+    async def _aserve(self, request: Pause | Listen | Spawn | Shield) -> Any:
+        match request:
+            case Pause(seconds, signal):
+                await _pause(seconds, signal)
+            case Listen():
+                self._connections.listen()
+            case Spawn(op):
+                self._start(op)
+            case Shield(op):
+                task = self._start(op)
+                try:
+                    return await asyncio.shield(task)
+                except asyncio.CancelledError:
+                    task.add_done_callback(_log_failure)
+                    raise
+        return None
+
+    def _start(self, op: Op[Any]) -> asyncio.Task[Any]:
+        task = asyncio.create_task(self.arun(op))
+        _background.add(task)
+        task.add_done_callback(_background.discard)
+        return task
+
+
+def _log_failure(task: asyncio.Task[Any]) -> None:
+    if not task.cancelled() and (error := task.exception()):
+        logger.warning("Clean-up after a cancelled call failed: %s", error)
+
+
+@contextlib.contextmanager
+def _watching(signal: Signal | None, wake: Any) -> Generator[None, None, None]:
+    if signal is None:
+        yield
+        return
+    signal.on_set = wake
+    if signal.is_set:
+        wake()
+    try:
+        yield
+    finally:
+        signal.on_set, signal.is_set = None, False
+
+
+async def _pause(seconds: float, signal: Signal | None) -> None:
+    loop = asyncio.get_running_loop()
+    woken = asyncio.Event()
+
+    def wake_from_any_thread() -> None:
+        # The loop may have been closed with this pause still in it.
+        with contextlib.suppress(RuntimeError):
+            loop.call_soon_threadsafe(woken.set)
+
+    timer = loop.call_later(seconds, woken.set)
+    try:
+        with _watching(signal, wake_from_any_thread):
+            await woken.wait()
+    finally:
+        timer.cancel()

@@ -1,0 +1,131 @@
+"""Turning a URL into redis-py clients. Errors never repeat the URL: it may hold a password."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import parse_qs, unquote, urlsplit
+
+import redis
+import redis.asyncio
+from redis.backoff import NoBackoff
+
+_SCHEME = re.compile(r"(rediss?)(?:\+(cluster|sentinel))?|unix")
+_FORMS = (
+    "redis://host:6379/0, rediss://..., unix:///path, redis+cluster://host:port[,host:port] "
+    "or redis+sentinel://host:port[,host:port]/service[/db]"
+)
+_DEFAULTS = {"socket_timeout": 5.0, "socket_connect_timeout": 5.0, "max_connections": 50}
+
+
+def _malformed(what: str) -> ValueError:
+    return ValueError(f"The Redis URL {what}. It should look like {_FORMS}.")
+
+
+def _host_and_port(text: str, default_port: int) -> tuple[str, int]:
+    try:
+        parts = urlsplit(f"//{text}")
+        host, port = parts.hostname, parts.port
+    except ValueError:
+        raise _malformed("has an invalid host or port") from None
+    if not host:
+        raise _malformed("names no host")
+    return host, port or default_port
+
+
+@dataclass(frozen=True)
+class Target:
+    """A parsed URL, from which clients of either style are made."""
+
+    topology: str
+    address: str
+    nodes: list[tuple[str, int]]
+    service: str
+    node_url: str = field(repr=False)
+    """The URL as one data node would take it."""
+    sentinel_login: dict[str, str] = field(repr=False)
+
+    @classmethod
+    def parse(cls, url: object) -> "Target":
+        if not isinstance(url, str):
+            raise TypeError(f"The Redis URL must be a string, not {type(url).__name__}.")
+        scheme, separator, rest = url.strip().partition("://")
+        if not separator or not (kind := _SCHEME.fullmatch(scheme)):
+            raise _malformed("has no known scheme")
+        topology = kind[2] or "standalone"
+        location, _, query = rest.partition("?")
+        authority, _, path = location.partition("/")
+        login, at, hosts = authority.rpartition("@")
+        service, nodes = "", []
+        if scheme == "unix":
+            if not path:
+                raise _malformed("names no socket")
+            address = f"/{path}"
+        else:
+            port = 26379 if topology == "sentinel" else 6379
+            nodes = [_host_and_port(host, port) for host in hosts.split(",")]
+            if topology == "sentinel":
+                service, _, path = path.partition("/")
+                if not service:
+                    raise _malformed("names no Sentinel service")
+            elif topology == "standalone" and len(nodes) > 1:
+                raise _malformed("names several hosts")
+            if not re.fullmatch(r"0?/?" if topology == "cluster" else r"\d*/?", path):
+                raise _malformed("has an invalid database number")
+            address = service or "{}:{}".format(*nodes[0])
+        settings = parse_qs(query)
+        database = settings.get("db", [path.strip("/") if nodes else ""])[0] or "0"
+        own = [part for part in query.split("&") if part and not part.startswith("sentinel_")]
+        first = hosts.split(",")[0]
+        target = cls(
+            topology,
+            f"{address}/{database}",
+            nodes,
+            unquote(service),
+            f"{kind[1] or 'unix'}://{login}{at}{first}/{path}?{'&'.join(own)}",
+            {
+                name: settings[f"sentinel_{name}"][0]
+                for name in ("username", "password")
+                if f"sentinel_{name}" in settings
+            },
+        )
+        target._check_settings()
+        return target
+
+    def _check_settings(self) -> None:
+        try:
+            redis.ConnectionPool.from_url(self.node_url).make_connection()
+        except (TypeError, ValueError, redis.RedisError) as error:
+            raise _malformed(f"has a setting that redis-py does not take ({error})") from None
+
+    def client(self, *, is_async: bool) -> Any:
+        """A client that does not retry by itself. A blocking cluster client connects at once."""
+        library: Any = redis.asyncio if is_async else redis
+        settings = {**_DEFAULTS, **library.connection.parse_url(self.node_url)}
+        if self.topology == "standalone":
+            return library.Redis.from_pool(library.ConnectionPool(**settings))
+        for name in ("host", "port"):
+            settings.pop(name, None)
+        if settings.pop("connection_class", None):
+            settings["ssl"] = True
+        settings["retry"] = library.retry.Retry(NoBackoff(), 0)
+        if self.topology == "cluster":
+            settings.pop("db", None)
+            return library.RedisCluster(
+                startup_nodes=[library.cluster.ClusterNode(*node) for node in self.nodes],
+                require_full_coverage=False,
+                **settings,
+            )
+        shared = {k: v for k, v in settings.items() if k.startswith(("socket_", "ssl", "retry"))}
+        sentinel = library.Sentinel(self.nodes, sentinel_kwargs=shared | self.sentinel_login)
+        return sentinel.master_for(self.service, **settings)
+
+
+def address_of(client: Any) -> str:
+    """Where a user's client points, in the form of `Target.address`."""
+    pool = getattr(client, "connection_pool", None)
+    if pool is None:
+        return f"{next(iter(client.nodes_manager.startup_nodes), id(client))}/0"
+    settings = pool.connection_kwargs
+    place = getattr(pool, "service_name", None) or settings.get("path")
+    host = f"{settings.get('host', 'localhost')}:{settings.get('port', 6379)}"
+    return f"{place or host}/{settings.get('db') or 0}"
