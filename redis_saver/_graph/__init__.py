@@ -1,0 +1,1 @@
+"""Everything that leans on how LangGraph runs a graph."""

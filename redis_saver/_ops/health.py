@@ -1,0 +1,32 @@
+"""A warning, once, about server settings under which threads can be lost."""
+
+from redis_saver._io.requests import Command, Op, Send
+from redis_saver._ops.store import Call, Store
+from redis_saver._storage.keys import index_keys
+from redis_saver._telemetry import logger
+
+
+def warn_once(store: Store, key: str) -> Op[None]:
+    """INFO may be denied, or leave fields out; then there is nothing to say."""
+    store.server_checked = True
+    answers = yield Send([Command(("INFO", part), key) for part in ("memory", "persistence")])
+    lines = b"\n".join(answer for answer in answers if isinstance(answer, bytes)).splitlines()
+    info = dict(line.decode(errors="replace").split(":", 1) for line in lines if b":" in line)
+    policy = info.get("maxmemory_policy", "noeviction")
+    if policy != "noeviction" and info.get("maxmemory") != "0":
+        logger.warning(
+            "Redis may evict threads and locks (maxmemory-policy %s). Set it to noeviction.", policy
+        )
+    if info.get("aof_enabled") == "0":
+        logger.warning(
+            "Redis has no append-only file: a restart loses every turn since its last snapshot, "
+            "or all of them. Set appendonly yes."
+        )
+
+
+def setup(store: Store) -> Op[None]:
+    """Proves that the server answers and runs scripts."""
+    keys = index_keys(store.options.prefix, 0)
+    yield from store.call_all([Call("index_page", keys, {"skip": 0, "limit": 1})])
+    if not store.server_checked:
+        yield from warn_once(store, keys[0])

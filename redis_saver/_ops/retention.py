@@ -1,0 +1,118 @@
+"""Removing history and threads, and deciding how long a thread lives."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from redis_saver._io.requests import Op
+from redis_saver._ops import finding, listing
+from redis_saver._ops.refusals import refusal
+from redis_saver._ops.state import held_token
+from redis_saver._ops.store import Store
+from redis_saver._options import Duration, milliseconds, whole_number
+from redis_saver._storage.keys import Thread, random_id
+from redis_saver._storage.serializer import Serializer
+
+_KEYS_PER_CALL = 256
+GRACE_MS = 1000
+"""How long the next caller waits for a stopped holder to wind down."""
+
+
+def _many(name: str, ids: Iterable[Any]) -> list[Any]:
+    if isinstance(ids, str | bytes):
+        raise TypeError(f"{name} must be a list of ids, not one string")
+    return list(ids)
+
+
+def _prune_fully(store: Store, thread: Thread, request: dict[str, Any]) -> Op[None]:
+    while True:
+        reply = yield from store.call("prune", thread, request, lane=store.write_lane)
+        if reply.status != "ok":
+            raise refusal(reply.status, thread.id)
+        if not reply.get("more"):
+            return
+        request = {**request, "from": reply.get("from"), "keys": None}
+
+
+def tidy(store: Store, thread: Thread, namespace_keys: Sequence[str]) -> Op[None]:
+    """Finishes the trimming and freeing that did not fit into one script."""
+    keep = store.options.keep_last
+    for ns in (namespace_keys if keep else ()) or (None,):
+        request = {"ns": ns, "keep": keep, "subgraphs": bool(keep) or None}
+        yield from _prune_fully(store, thread, request)
+
+
+def prune(
+    store: Store, thread_ids: Iterable[object], strategy: str, keep_last: int | None
+) -> Op[None]:
+    if strategy not in ("keep_latest", "delete"):
+        raise ValueError(f'strategy must be "keep_latest" or "delete", not {strategy!r}')
+    if keep_last is not None and strategy == "delete":
+        raise ValueError('keep_last cannot be combined with strategy="delete"')
+    keep = 1 if keep_last is None else whole_number("keep_last", keep_last, 1)
+    for thread in [store.thread(thread_id) for thread_id in _many("thread_ids", thread_ids)]:
+        if strategy == "delete":
+            yield from delete(store, thread)
+        else:
+            request = {"from": "n", "keep": keep, "subgraphs": keep_last is not None or None}
+            yield from _prune_fully(store, thread, request)
+
+
+def delete(store: Store, thread: Thread, *, only_at: str | None = None) -> Op[bool]:
+    """Returns whether it deleted a thread. `only_at` spares one that is locked or has moved."""
+    request = {
+        "op": random_id(),
+        "version": only_at,
+        "token": held_token(store, thread),
+        "ttl": store.options.ttl_ms,
+        "grace": GRACE_MS,
+        "channel": store.channel,
+    }
+    reply = yield from store.call("delete", thread, request, lane=store.write_lane)
+    store.cache.forget(thread.id)
+    return bool(reply.get("existed"))
+
+
+def delete_by_prefix(store: Store, prefix: str) -> Op[int]:
+    if not isinstance(prefix, str) or not prefix:
+        raise ValueError("The prefix must be a non-empty string: an empty one means every thread.")
+    deleted, names = 0, finding.Names(store, prefix)
+    while (entries := (yield from names.next_page())) is not None:
+        for entry in entries:
+            deleted += yield from delete(store, store.thread(entry.thread_id))
+    return deleted
+
+
+def delete_for_runs(store: Store, serializer: Serializer, run_ids: Iterable[object]) -> Op[None]:
+    """Run ids are metadata, which may be encrypted, so every thread's has to be read."""
+    wanted = {str(run_id) for run_id in _many("run_ids", run_ids)}
+    names = finding.Names(store, "")
+    while wanted and (entries := (yield from names.next_page())) is not None:
+        for entry in entries:
+            thread = store.thread(entry.thread_id)
+            doomed = [
+                key
+                for key, record in (yield from listing.all_records(store, thread))
+                if (run_id := serializer.load(record.metadata).get("run_id")) is not None
+                and str(run_id) in wanted
+            ]
+            for start in range(0, len(doomed), _KEYS_PER_CALL):
+                request = {
+                    "keys": doomed[start : start + _KEYS_PER_CALL],
+                    "op": random_id(),
+                    "token": held_token(store, thread),
+                }
+                yield from _prune_fully(store, thread, request)
+
+
+def set_ttl(store: Store, thread: Thread, ttl: Duration | None) -> Op[None]:
+    return _retain(store, thread, {"own_ttl": 0 if ttl is None else milliseconds("ttl", ttl)})
+
+
+def set_pinned(store: Store, thread: Thread, pinned: bool) -> Op[None]:
+    return _retain(store, thread, {"pinned": pinned})
+
+
+def _retain(store: Store, thread: Thread, request: dict[str, Any]) -> Op[None]:
+    reply = yield from store.call("set_ttl", thread, request, lane=store.write_lane)
+    if reply.status != "ok":
+        raise refusal(reply.status, thread.id)

@@ -1,0 +1,156 @@
+"""What every operation needs: the options, the cache, and calling a script until it answers."""
+
+import random
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import ormsgpack
+from redis.exceptions import NoScriptError
+
+from redis_saver import _telemetry as telemetry
+from redis_saver._io import faults
+from redis_saver._io.connections import Connections
+from redis_saver._io.requests import Command, Lane, Op, Pause, Send
+from redis_saver._io.scripts import script
+from redis_saver._io.wire import Durability
+from redis_saver._options import Options
+from redis_saver._storage.keys import Thread
+from redis_saver._storage.memory import Cache
+from redis_saver.errors import StorageUnavailableError
+
+_FIRST_BACKOFF = 0.02
+_LONGEST_BACKOFF = 1.0
+
+
+class Call(NamedTuple):
+    script: str
+    keys: Sequence[str]
+    request: Mapping[str, Any]
+    payloads: Sequence[bytes] = ()
+    thread_id: str | None = None
+
+
+class Reply(dict[str, Any]):
+    """A script's answer. Its fields refer to `payloads` by position."""
+
+    payloads: list[bytes]
+
+    @property
+    def status(self) -> str:
+        return self["status"]  # type: ignore[no-any-return]
+
+
+class Store:
+    """Shared by a saver and the copies that LangGraph makes of it."""
+
+    def __init__(self, source: Any, options: Options) -> None:
+        self.options = options
+        self.channel = f"{options.prefix}:wake"
+        durability = Durability(options.wait_replicas, options.wait_aof)
+        self.connections = Connections(source, durability, self.channel)
+        self.identity = (self.connections.address, options.prefix)
+        """Equal for savers that share their threads, as far as the address can tell."""
+        self.write_lane = Lane.DURABLE if durability else Lane.PLAIN
+        self.cache = Cache(options.cache_size)
+        self.handed_out: deque[str] = deque(maxlen=16384)
+        """Recently read checkpoints whose state depends on their ancestors."""
+        self.server_checked = False
+
+    def thread(self, thread_id: object) -> Thread:
+        return Thread(self.options.prefix, thread_id)
+
+    def call(
+        self,
+        name: str,
+        thread: Thread,
+        request: dict[str, Any],
+        payloads: Sequence[bytes] = (),
+        *,
+        lane: Lane = Lane.PLAIN,
+        scratch: Sequence[str] = (),
+        about: Mapping[str, Any] | None = None,
+        patience: float | None = None,
+    ) -> Op[Reply]:
+        """Runs one script on a thread. `about` describes it for tracing."""
+        request["id"] = thread.name
+        call = Call(name, (*thread.keys, *scratch), request, payloads, thread.id)
+        span = telemetry.start_span(name, about)
+        try:
+            (reply,) = yield from self.call_all([call], lane=lane, patience=patience)
+        except BaseException as error:
+            if span:
+                telemetry.end_span(span, thread.name, type(error).__name__)
+            raise
+        if span:
+            sizes = {"bytes_sent": _size(payloads), "bytes_received": _size(reply.payloads)}
+            telemetry.describe(span, sizes)
+            telemetry.end_span(span, thread.name, reply.status)
+        return reply
+
+    def call_all(
+        self, calls: Sequence[Call], *, lane: Lane = Lane.PLAIN, patience: float | None = None
+    ) -> Op[list[Reply]]:
+        """Runs scripts in one round trip. Any of them may be sent twice: each knows a replay."""
+        started = time.monotonic()
+        answers = yield Send([_command(call) for call in calls], lane)
+        for answer in answers:
+            if isinstance(answer, Exception):
+                patience = self.options.retry_timeout if patience is None else patience
+                yield from _recover(calls, answers, lane, started + patience)
+                break
+        if calls and telemetry.is_measuring():
+            sent = sum([_size(call.payloads) for call in calls])
+            telemetry.measure(calls[0].script, started, sent, sum(map(_size, answers)))
+        return [_parse(call, answer) for call, answer in zip(calls, answers, strict=True)]
+
+
+def _size(payloads: Sequence[bytes]) -> int:
+    return sum(map(len, payloads))
+
+
+def _command(call: Call, *, with_source: bool = False) -> Command:
+    lua = script(call.script)
+    start = ("EVAL", lua.source) if with_source else ("EVALSHA", lua.sha)
+    request = ormsgpack.packb(call.request)
+    return Command((*start, len(call.keys), *call.keys, request, *call.payloads), call.keys[0])
+
+
+def _parse(call: Call, answer: list[bytes]) -> Reply:
+    try:
+        reply = Reply(ormsgpack.unpackb(answer[0]))
+    except ValueError:
+        raise faults.damaged(call.thread_id, "a name in it is not text") from None
+    reply.payloads = answer
+    return reply
+
+
+def _recover(calls: Sequence[Call], answers: list[Any], lane: Lane, deadline: float) -> Op[None]:
+    """Sends the failed calls again until `answers` holds no error."""
+    backoff, attempts = _FIRST_BACKOFF, 1
+    while failed := [n for n, answer in enumerate(answers) if isinstance(answer, Exception)]:
+        # EVAL rather than SCRIPT LOAD, which needs every primary of a cluster to be up.
+        unknown = {n for n in failed if isinstance(answers[n], NoScriptError)}
+        if faulty := [n for n in failed if n not in unknown]:
+            for n in faulty:
+                if final := faults.lasting(answers[n], calls[n].thread_id):
+                    raise final from answers[n]
+            call, error = calls[faulty[0]], answers[faulty[0]]
+            remaining = deadline - time.monotonic()
+            if remaining <= 0:
+                raise StorageUnavailableError(
+                    f"Redis did not complete the call in {attempts} attempts ({error}). A write "
+                    "may or may not be stored. Check the server, or raise retry_timeout.",
+                    call.thread_id,
+                ) from error
+            if attempts == 2:
+                telemetry.logger.warning(
+                    "Retrying %s on %r: %s", call.script, call.thread_id, error
+                )
+            telemetry.retries.add(len(faulty), {"operation": call.script})
+            yield Pause(min(remaining, random.uniform(backoff / 2, backoff)))
+            backoff, attempts = min(2 * backoff, _LONGEST_BACKOFF), attempts + 1
+        again = yield Send([_command(calls[n], with_source=n in unknown) for n in failed], lane)
+        for n, answer in zip(failed, again, strict=True):
+            answers[n] = answer

@@ -1,0 +1,287 @@
+"""Storing a checkpoint, and storing a task's writes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    WRITES_IDX_MAP,
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    get_checkpoint_metadata,
+)
+
+from redis_saver._graph import beta, runs, steps
+from redis_saver._io.requests import Op
+from redis_saver._ops import commit, transcripts
+from redis_saver._ops.read import config_of, namespace_of, read_page
+from redis_saver._ops.refusals import refusal
+from redis_saver._ops.state import Run
+from redis_saver._ops.store import Store
+from redis_saver._storage import keys
+from redis_saver._storage.nodes import LINK, Node, new_parent, reference
+from redis_saver._storage.records import CheckpointRecord, Manifest, pack_writes, split_fields
+from redis_saver._storage.serializer import Serializer
+from redis_saver._storage.values import Kind, Value, Values
+
+# How far a request with an idempotency key has come, which decides how a repeat resumes it.
+COMMAND_STORED, INPUT_CONSUMED = 1, 2
+
+
+def put(
+    store: Store,
+    serializer: Serializer,
+    config: RunnableConfig,
+    checkpoint: Checkpoint,
+    metadata: CheckpointMetadata,
+    new_versions: ChannelVersions,
+) -> Op[RunnableConfig]:
+    settings = runs.configurable(config)
+    thread = store.thread(settings.get("thread_id"))
+    run = runs.run_of_write(config, store, thread, serializer.reader)
+    parent_id = settings.get("checkpoint_id")
+    operation = _Put(
+        run,
+        Values(serializer, run.memory),
+        namespace_of(settings),
+        str(parent_id) if parent_id else None,
+        checkpoint,
+        get_checkpoint_metadata(config, metadata),
+        new_versions,
+    )
+    yield from commit.guarded(run, operation.perform())
+    return config_of(runs.returned_thread_id(run), operation.ns, checkpoint["id"])
+
+
+class _Put:
+    def __init__(
+        self,
+        run: Run,
+        values: Values,
+        ns: str,
+        parent_id: str | None,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> None:
+        self.run, self.values, self.ns = run, values, ns
+        self.checkpoint, self.metadata, self.new_versions = checkpoint, metadata, new_versions
+        self.key = keys.checkpoint_key(ns, checkpoint["id"])
+        self.parent_id = parent_id
+        has_parent = parent_id and parent_id != checkpoint["id"]
+        self.parent_key = keys.checkpoint_key(ns, parent_id) if parent_id and has_parent else None
+
+    def perform(self) -> Op[None]:
+        run = self.run
+        parent = (yield from self._manifest(self.parent_key)) if self.parent_key else None
+        writes = transcripts.writes_in(self.checkpoint["channel_values"])
+        may_be_replay = not run.base or self.key in run.manifests or self.key in run.continued
+        if writes and may_be_replay and (stored := (yield from self._manifest(self.key))):
+            yield from transcripts.check_replay(run, self.values.lists, self.ns, writes, stored)
+            return
+        values = self._store_values(parent, writes)
+        for _ in range(3):
+            appends = yield from transcripts.plan_appends(
+                run, self.values.lists, self.ns, writes, self.new_versions, parent
+            )
+            if (yield from self._send(parent, values, appends)) == "ok":
+                return
+            run.transcripts.clear()
+        raise refusal("conflict", run.thread.id)
+
+    def _manifest(self, key: str) -> Op[Manifest | None]:
+        """A run knows its parent. A direct call, or a copy of a checkpoint, has to read it."""
+        run = self.run
+        if known := run.manifests.get(key):
+            return known
+        page = yield from read_page(run.store, run.thread, {"keys": [key]}, run.memory.latest)
+        if not page.found:
+            return None
+        manifest = page.manifest(page.record(page.found[0]))
+        for channel, value in manifest.values.items():
+            if value.kind == Kind.LIST and channel in self.new_versions:
+                page.learn(self.values, value)
+        return manifest
+
+    def _store_values(
+        self, parent: Manifest | None, writes: Mapping[str, beta.TranscriptWrite]
+    ) -> dict[str, Value]:
+        given = self.checkpoint["channel_values"]
+        values: dict[str, Value] = {}
+        unchanged: set[str] = set()
+        if parent:
+            for channel, version in self.checkpoint["channel_versions"].items():
+                if channel not in self.new_versions and parent.versions.get(channel) == version:
+                    unchanged.add(channel)
+            values = {name: value for name, value in parent.values.items() if name in unchanged}
+        for channel, value in given.items():
+            if write := writes.get(channel):
+                values[channel] = Value(Kind.TRANSCRIPT, [write.transcript_id, write.head])
+            elif channel not in unchanged:
+                previous = parent.values.get(channel) if parent else None
+                values[channel] = _store(self.run, self.values, channel, value, previous, note=True)
+        return values
+
+    def _links(
+        self, parent: Manifest | None, values: Mapping[str, Value]
+    ) -> dict[str, Node | None]:
+        """For each delta channel without a value here, a node that keeps its ancestors alive."""
+        channels = beta.delta_channels(self.checkpoint["channel_values"], self.metadata)
+        links: dict[str, Node | None] = dict.fromkeys(
+            [*channels, *(parent.chains if parent else ())]
+        )
+        for channel in links:
+            if channel in values or channel not in self.checkpoint["channel_versions"]:
+                continue
+            if parent and self.parent_key:
+                held = [self.parent_key, parent.chains.get(channel)]
+                links[channel] = new_parent(LINK, [reference(field) for field in held if field])
+            elif self.parent_key and self.run.base:
+                raise refusal("pruned", self.run.thread.id)
+        return links
+
+    def _send(
+        self,
+        parent: Manifest | None,
+        values: dict[str, Value],
+        appends: Sequence[transcripts.Append],
+    ) -> Op[str]:
+        run, serializer, checkpoint = self.run, self.values.serializer, self.checkpoint
+        links = self._links(parent, values)
+        chains = {channel: link.id if link else None for channel, link in links.items()}
+        metadata = serializer.dump(self.metadata)
+        commit.check_size(run, "the checkpoint's metadata", len(metadata[1]))
+        record = CheckpointRecord(
+            checkpoint["id"],
+            self.ns,
+            self.parent_id,
+            *split_fields(checkpoint, serializer),
+            metadata,
+            {channel: value.to_record() for channel, value in values.items()},
+            chains,
+        )
+        nodes = commit.refs_of(list(values.values()))
+        pointers = [v.data[0] for v in values.values() if v.kind == Kind.TRANSCRIPT]
+        refs = [*nodes, *(reference(keys.transcript_key(self.ns, id)) for id in pointers)]
+        held = [link for link in links.values() if link]
+        tips = [append.after.tip for append in appends if append.after.tip]
+        for tip in tips:
+            commit.check_size(run, "a transcript", tip.size)
+        request = self._request()
+        request["refs"] = " ".join([node.id for node in refs])
+        if held:
+            request["links"] = " ".join(link.id for link in held)
+            request["shares_chain"] = steps.is_shared_namespace(self.ns) or None
+        if appends:
+            request["transcripts"] = [append.to_request() for append in appends]
+            request["tips"] = " ".join(tip.id for tip in tips)
+        about = {
+            "namespace": self.ns,
+            "checkpoint_id": checkpoint["id"],
+            "step": self.metadata.get("step"),
+            "source": self.metadata.get("source"),
+        }
+        if self.parent_key:
+            run.continued.add(self.parent_key)
+        status = yield from commit.send(
+            run, "put", request, record.pack(), [*refs, *held, *tips], about
+        )
+        if status == "ok":
+            self._note(Manifest(dict(checkpoint["channel_versions"]), values, chains), appends)
+        return status
+
+    def _request(self) -> dict[str, Any]:
+        request: dict[str, Any] = {
+            "key": self.key,
+            "ns": keys.namespace_key(self.ns),
+            "parent": self.parent_key,
+        }
+        if not self.ns:
+            request["unfinished"] = steps.has_next_step(self.checkpoint) or None
+        elif owner := steps.owning_checkpoint(self.ns, self.metadata):
+            request["owner"] = keys.checkpoint_key(*owner)
+        turn = self.run.turn
+        if turn and turn.request and (turn.is_update or not self.ns):
+            request["result"] = self.key
+            # In exit mode an empty checkpoint can come before the one with the input.
+            if turn.is_update or self.checkpoint["channel_versions"]:
+                request["stage"] = INPUT_CONSUMED
+        return request
+
+    def _note(self, manifest: Manifest, appends: Sequence[transcripts.Append]) -> None:
+        run = self.run
+        for append in appends:
+            transcripts.note(run, append.name, append.after)
+        if self.parent_key and not steps.is_shared_namespace(self.ns):
+            run.manifests.pop(self.parent_key, None)
+        run.note_manifest(self.key, manifest)
+        run.memory.note_checkpoint(manifest.nodes(), is_root=not self.ns)
+        run.store.cache.keep(run.thread.id, self.values.serializer.reader, run.memory)
+
+
+def _store(
+    run: Run, values: Values, channel: str, value: Any, previous: Value | None, *, note: bool
+) -> Value:
+    try:
+        stored = values.store(value, previous, note=note)
+    except Exception as error:
+        commit.name_channel(error, channel)
+        raise
+    commit.check_size(run, f"the value of channel {channel!r}", stored.size)
+    return stored
+
+
+def put_writes(
+    store: Store,
+    serializer: Serializer,
+    config: RunnableConfig,
+    writes: Sequence[tuple[str, Any]],
+    task_id: str,
+    task_path: str,
+) -> Op[None]:
+    settings = runs.configurable(config)
+    thread = store.thread(settings.get("thread_id"))
+    checkpoint_id = settings.get("checkpoint_id")
+    if not checkpoint_id:
+        raise ValueError("put_writes needs the checkpoint_id that the writes belong to.")
+    if writes:
+        run = runs.run_of_write(config, store, thread, serializer.reader)
+        place = namespace_of(settings), str(checkpoint_id)
+        values = Values(serializer, run.memory)
+        yield from commit.guarded(run, _put_writes(run, values, place, writes, task_id, task_path))
+
+
+def _put_writes(
+    run: Run,
+    values: Values,
+    place: tuple[str, str],
+    writes: Sequence[tuple[str, Any]],
+    task_id: str,
+    task_path: str,
+) -> Op[None]:
+    slots = [
+        (WRITES_IDX_MAP.get(channel, n), channel, _store(run, values, channel, v, None, note=False))
+        for n, (channel, v) in enumerate(writes)
+    ]
+    nodes = commit.refs_of([value for _, _, value in slots])
+    run.memory.pending.append(nodes)
+    key = keys.checkpoint_key(*place)
+    asks, finishes = steps.task_outcome(task_id, [channel for _, channel, _ in slots])
+    request: dict[str, Any] = {
+        "key": key,
+        "ns": keys.namespace_key(place[0]),
+        "task": keys.task_key(key, task_id),
+        "op": keys.random_id(),
+        "slots": list({slot for slot, _, _ in slots}),
+        "refs": " ".join([node.id for node in nodes]),
+        "asks": asks or None,
+        "finishes": finishes or None,
+        "superseded": key in run.continued or None,
+    }
+    if run.turn and run.turn.is_command:
+        is_command = task_id == steps.NULL_TASK_ID
+        request["stage"] = INPUT_CONSUMED if asks else COMMAND_STORED if is_command else None
+    about = {"namespace": place[0], "checkpoint_id": place[1], "writes": len(slots)}
+    body = pack_writes(task_id, task_path, slots)
+    yield from commit.send(run, "put_writes", request, body, nodes, about)

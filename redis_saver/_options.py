@@ -1,0 +1,155 @@
+"""The options of a saver and of a lock, checked once."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Literal, TypedDict, get_args
+
+from langgraph.checkpoint.serde.base import SerializerProtocol
+
+Duration = timedelta | float
+OnBusy = Literal["enqueue", "reject", "interrupt", "rollback"]
+
+DEFAULT_TIMEOUT = 60.0
+DEFAULT_LEASE = 15.0
+DEFAULT_MAX_HOLD = 3600.0
+_LONGEST_SECONDS = 100 * 365 * 86400
+_MIB = 1024 * 1024
+
+
+class SaverOptions(TypedDict, total=False):
+    """The keyword arguments of a saver; docs/reference.md explains each."""
+
+    ttl: Duration | Mapping[str, Any] | None
+    refresh_on_read: bool
+    keep_last: int | None
+    prefix: str
+    serde: SerializerProtocol | None
+    cache_size: int
+    retry_timeout: Duration
+    wait_replicas: int
+    wait_aof: bool
+    idempotency_window: Duration
+    max_value_size: int
+    max_queue: int
+
+
+def milliseconds(name: str, value: object, *, allow_zero: bool = False) -> int:
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
+        raise TypeError(f"{name} must be a timedelta or a number of seconds, not {value!r}")
+    if not 0 <= seconds <= _LONGEST_SECONDS or (seconds == 0 and not allow_zero):
+        least = "zero or more" if allow_zero else "above zero"
+        raise ValueError(f"{name} must be {least} and at most 100 years, not {value!r}")
+    return math.ceil(seconds * 1000)
+
+
+def whole_number(name: str, value: object, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} must be an int, not {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return value
+
+
+def _flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
+def _prefix(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"prefix must be a string, not {value!r}")
+    if not value or "{" in value or "}" in value or not value.isprintable():
+        raise ValueError(
+            f"prefix must be printable text without braces, which Redis Cluster reads as a "
+            f"hash tag, not {value!r}"
+        )
+    return value
+
+
+def _from_ttl_dict(ttl: Mapping[str, Any]) -> tuple[timedelta | None, bool]:
+    """Read the form that langgraph-checkpoint-redis uses: minutes, and -1 for never."""
+    if unknown := set(ttl) - {"default_ttl", "refresh_on_read", "sweep_interval_minutes"}:
+        raise ValueError(
+            f"a ttl dict takes 'default_ttl' (minutes) and 'refresh_on_read', not {sorted(unknown)}"
+        )
+    minutes = ttl.get("default_ttl")
+    refresh = ttl.get("refresh_on_read", False)
+    if minutes is None or minutes == -1:
+        return None, refresh
+    milliseconds("ttl['default_ttl']", minutes)
+    return timedelta(minutes=minutes), refresh
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    ttl_ms: int | None
+    refresh_on_read: bool
+    keep_last: int | None
+    prefix: str
+    cache_size: int
+    retry_timeout: float
+    wait_replicas: int
+    wait_aof: bool
+    idempotency_window_ms: int
+    max_value_size: int
+    max_queue: int
+
+    @classmethod
+    def parse(cls, given: SaverOptions) -> "Options":
+        known = SaverOptions.__annotations__
+        if unknown := sorted(given.keys() - known.keys()):
+            raise TypeError(f"unknown option {unknown[0]!r}; the options are {', '.join(known)}")
+        ttl, refresh = given.get("ttl"), False
+        if isinstance(ttl, Mapping):
+            ttl, refresh = _from_ttl_dict(ttl)
+        keep_last = given.get("keep_last")
+        retry_timeout = given.get("retry_timeout", 60)
+        window = given.get("idempotency_window", timedelta(days=1))
+        return cls(
+            ttl_ms=None if ttl is None else milliseconds("ttl", ttl),
+            refresh_on_read=_flag("refresh_on_read", given.get("refresh_on_read", refresh)),
+            keep_last=None if keep_last is None else whole_number("keep_last", keep_last, 1),
+            prefix=_prefix(given.get("prefix", "lg")),
+            cache_size=whole_number("cache_size", given.get("cache_size", 64 * _MIB), 0),
+            retry_timeout=milliseconds("retry_timeout", retry_timeout, allow_zero=True) / 1000,
+            wait_replicas=whole_number("wait_replicas", given.get("wait_replicas", 0), 0),
+            wait_aof=_flag("wait_aof", given.get("wait_aof", False)),
+            idempotency_window_ms=milliseconds("idempotency_window", window),
+            max_value_size=whole_number(
+                "max_value_size", given.get("max_value_size", 64 * _MIB), 1
+            ),
+            max_queue=whole_number("max_queue", given.get("max_queue", 1000), 0),
+        )
+
+
+def strategy(on_busy: Any) -> OnBusy:
+    choices: tuple[OnBusy, ...] = get_args(OnBusy)
+    if on_busy not in choices:
+        raise ValueError(f"on_busy must be one of {', '.join(choices)}, not {on_busy!r}")
+    return choices[choices.index(on_busy)]
+
+
+@dataclass(frozen=True, slots=True)
+class LockOptions:
+    on_busy: OnBusy
+    timeout: float
+    lease_ms: int
+    max_hold_ms: int | None
+
+    @classmethod
+    def parse(
+        cls, on_busy: OnBusy, timeout: Duration | None, lease: Duration, max_hold: Duration | None
+    ) -> "LockOptions":
+        patience = (
+            math.inf if timeout is None else milliseconds("timeout", timeout, allow_zero=True)
+        )
+        return cls(
+            on_busy=strategy(on_busy),
+            timeout=patience / 1000,
+            lease_ms=milliseconds("lease", lease),
+            max_hold_ms=None if max_hold is None else milliseconds("max_hold", max_hold),
+        )

@@ -1,0 +1,442 @@
+"""The savers. Each method hands one operation to the blocking or the awaiting driver."""
+
+import asyncio
+import contextlib
+import os
+import random
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self, Unpack
+from uuid import UUID
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    BaseCheckpointSaver,
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+    DeltaChannelHistory,
+)
+
+from redis_saver._graph.beta import Transcript, TranscriptRef
+from redis_saver._io.drivers import Driver
+from redis_saver._io.requests import Op
+from redis_saver._ops import (
+    delta,
+    finding,
+    health,
+    leases,
+    listing,
+    read,
+    retention,
+    transcripts,
+    transfer,
+    turns,
+    write,
+)
+from redis_saver._ops.state import inside_block
+from redis_saver._ops.store import Store
+from redis_saver._options import (
+    DEFAULT_LEASE,
+    DEFAULT_MAX_HOLD,
+    DEFAULT_TIMEOUT,
+    Duration,
+    LockOptions,
+    OnBusy,
+    Options,
+    SaverOptions,
+)
+from redis_saver._server.embedded import EmbeddedServer
+from redis_saver._storage.serializer import Serializer
+from redis_saver.info import LockInfo, ThreadInfo, ThreadStatus
+
+ThreadId = str | int | UUID
+Statuses = ThreadStatus | Iterable[ThreadStatus] | None
+
+# Not the module's own generator, which applications seed.
+_random = random.SystemRandom()
+
+
+class Saver(BaseCheckpointSaver[str]):
+    """All that `RedisSaver` and `AsyncRedisSaver` do. Either serves both call styles."""
+
+    def __init__(
+        self,
+        client: Any = None,
+        *,
+        redis_url: str | None = None,
+        redis_client: Any = None,
+        **options: Unpack[SaverOptions],
+    ) -> None:
+        """Use a redis-py client, which is never closed, or a URL. Nothing connects yet."""
+        sources = [source for source in (client, redis_url, redis_client) if source is not None]
+        if len(sources) != 1:
+            raise ValueError("Pass either a redis-py client or a Redis URL.")
+        self._store = Store(sources[0], Options.parse(options))
+        super().__init__(serde=options.get("serde"))
+        self._driver = Driver(self._store.connections)
+        self._wrapped_serde = Serializer(self.serde)
+        self._server: EmbeddedServer | None = None
+
+    @classmethod
+    def from_conn_string(
+        cls,
+        redis_url: str | None = None,
+        *,
+        redis_client: Any = None,
+        **options: Unpack[SaverOptions],
+    ) -> Self:
+        """A saver with connections of its own. It is usable at once, with or without `with`."""
+        return cls(redis_url=redis_url, redis_client=redis_client, **options)
+
+    @classmethod
+    def embedded(cls, directory: str | os.PathLike[str], **options: Unpack[SaverOptions]) -> Self:
+        """A saver on a private local server that keeps its data in `directory`."""
+        Options.parse(options)
+        server = EmbeddedServer(directory)
+        saver = cls(server.start(), **options)
+        saver._server = server
+        return saver
+
+    @classmethod
+    async def aembedded(
+        cls, directory: str | os.PathLike[str], **options: Unpack[SaverOptions]
+    ) -> Self:
+        return await asyncio.to_thread(cls.embedded, directory, **options)
+
+    @property
+    def _serializer(self) -> Serializer:
+        # LangGraph makes shallow copies of a saver and gives them another `serde`.
+        if self._wrapped_serde.serde is not self.serde:
+            self._wrapped_serde = Serializer(self.serde)
+        return self._wrapped_serde
+
+    def setup(self) -> None:
+        """Optional: checks the connection now rather than on first use."""
+        self._driver.run(health.setup(self._store))
+
+    async def asetup(self) -> None:
+        await self._driver.arun(health.setup(self._store))
+
+    def close(self) -> None:
+        """Close the connections that the saver made, and stop its embedded server."""
+        self._store.connections.close()
+        if self._server:
+            self._server.stop()
+
+    async def aclose(self) -> None:
+        await self._store.connections.aclose()
+        if self._server:
+            await asyncio.to_thread(self._server.stop)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+    # LangGraph's contract
+
+    def get_next_version(self, current: Any, channel: None) -> Any:
+        """The form that LangGraph's own savers use, so that threads can move between them."""
+        if isinstance(current, int | float):
+            return current + 1 + _random.getrandbits(20)
+        count = 0 if current is None else int(current.partition(".")[0])
+        return f"{count + 1:032}.{_random.getrandbits(32):08x}"
+
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        return self._driver.run(read.get_tuple(self._store, self._serializer, config))
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        return await self._driver.arun(read.get_tuple(self._store, self._serializer, config))
+
+    def list(
+        self,
+        config: RunnableConfig | None,
+        *,
+        filter: dict[str, Any] | None = None,
+        before: RunnableConfig | None = None,
+        limit: int | None = None,
+    ) -> Iterator[CheckpointTuple]:
+        return self._driver.iterate(
+            listing.list_checkpoints(self._store, self._serializer, config, filter, before, limit)
+        )
+
+    def alist(
+        self,
+        config: RunnableConfig | None,
+        *,
+        filter: dict[str, Any] | None = None,
+        before: RunnableConfig | None = None,
+        limit: int | None = None,
+    ) -> AsyncIterator[CheckpointTuple]:
+        return self._driver.aiterate(
+            listing.list_checkpoints(self._store, self._serializer, config, filter, before, limit)
+        )
+
+    def put(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        return self._driver.run(
+            write.put(self._store, self._serializer, config, checkpoint, metadata, new_versions)
+        )
+
+    async def aput(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        return await self._driver.arun(
+            write.put(self._store, self._serializer, config, checkpoint, metadata, new_versions)
+        )
+
+    def put_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        self._driver.run(
+            write.put_writes(self._store, self._serializer, config, writes, task_id, task_path)
+        )
+
+    async def aput_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        await self._driver.arun(
+            write.put_writes(self._store, self._serializer, config, writes, task_id, task_path)
+        )
+
+    def get_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Mapping[str, DeltaChannelHistory]:
+        return self._driver.run(
+            delta.channel_history(self._store, self._serializer, config, channels)
+        )
+
+    async def aget_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Mapping[str, DeltaChannelHistory]:
+        return await self._driver.arun(
+            delta.channel_history(self._store, self._serializer, config, channels)
+        )
+
+    def get_transcript(self, *, config: RunnableConfig, ref: TranscriptRef) -> Transcript:
+        return self._driver.run(
+            transcripts.get_transcript(self._store, self._serializer, config, ref)
+        )
+
+    async def aget_transcript(self, *, config: RunnableConfig, ref: TranscriptRef) -> Transcript:
+        return await self._driver.arun(
+            transcripts.get_transcript(self._store, self._serializer, config, ref)
+        )
+
+    def delete_thread(self, thread_id: ThreadId) -> None:
+        """Delete the thread, also if it is locked or damaged. A run on it gets an error."""
+        self._driver.run(retention.delete(self._store, self._store.thread(thread_id)))
+
+    async def adelete_thread(self, thread_id: ThreadId) -> None:
+        await self._driver.arun(retention.delete(self._store, self._store.thread(thread_id)))
+
+    def delete_for_runs(self, run_ids: Sequence[str | UUID]) -> None:
+        """Delete the checkpoints with these `run_id`s. This reads the metadata of every thread."""
+        self._driver.run(retention.delete_for_runs(self._store, self._serializer, run_ids))
+
+    async def adelete_for_runs(self, run_ids: Sequence[str | UUID]) -> None:
+        await self._driver.arun(retention.delete_for_runs(self._store, self._serializer, run_ids))
+
+    def copy_thread(self, source_thread_id: ThreadId, target_thread_id: ThreadId) -> None:
+        """Copy a thread with all its history. `ConflictError` if the target exists."""
+        self._driver.run(self._copy(source_thread_id, target_thread_id))
+
+    async def acopy_thread(self, source_thread_id: ThreadId, target_thread_id: ThreadId) -> None:
+        await self._driver.arun(self._copy(source_thread_id, target_thread_id))
+
+    def _copy(self, source: ThreadId, target: ThreadId) -> Op[None]:
+        store = self._store
+        return transfer.copy_thread(store, store.thread(source), store.thread(target), as_new=True)
+
+    def prune(
+        self,
+        thread_ids: Sequence[ThreadId],
+        *,
+        strategy: str = "keep_latest",
+        keep_last: int | None = None,
+    ) -> None:
+        """Keep each namespace's latest checkpoint, or what the option `keep_last` would keep."""
+        self._driver.run(retention.prune(self._store, thread_ids, strategy, keep_last))
+
+    async def aprune(
+        self,
+        thread_ids: Sequence[ThreadId],
+        *,
+        strategy: str = "keep_latest",
+        keep_last: int | None = None,
+    ) -> None:
+        await self._driver.arun(retention.prune(self._store, thread_ids, strategy, keep_last))
+
+    # Locks and versions
+
+    @contextlib.contextmanager
+    def lock(
+        self,
+        thread_id: ThreadId,
+        *,
+        on_busy: OnBusy = "enqueue",
+        timeout: Duration | None = DEFAULT_TIMEOUT,
+        lease: Duration = DEFAULT_LEASE,
+        max_hold: Duration | None = DEFAULT_MAX_HOLD,
+    ) -> Iterator[None]:
+        """Hold the lock that `exclusive` uses. Runs and writes inside the block use it too."""
+        options = LockOptions.parse(on_busy, timeout, lease, max_hold)
+        store, run = self._store, self._driver.run
+        held, taken = run(turns.open_block(store, store.thread(thread_id), options, blocking=True))
+        try:
+            with inside_block(held):
+                yield
+        except BaseException:
+            if taken:
+                run(leases.abandon(held))
+            raise
+        if taken:
+            run(turns.close_block(held))
+
+    @contextlib.asynccontextmanager
+    async def alock(
+        self,
+        thread_id: ThreadId,
+        *,
+        on_busy: OnBusy = "enqueue",
+        timeout: Duration | None = DEFAULT_TIMEOUT,
+        lease: Duration = DEFAULT_LEASE,
+        max_hold: Duration | None = DEFAULT_MAX_HOLD,
+    ) -> AsyncIterator[None]:
+        options = LockOptions.parse(on_busy, timeout, lease, max_hold)
+        store, run = self._store, self._driver.arun
+        thread = store.thread(thread_id)
+        held, taken = await run(turns.open_block(store, thread, options, blocking=False))
+        try:
+            with inside_block(held):
+                yield
+        except BaseException:
+            if taken:
+                await run(leases.abandon(held))
+            raise
+        if taken:
+            await run(turns.close_block(held))
+
+    def cancel(self, thread_id: ThreadId, rollback: bool = False) -> bool:
+        """Stop the holder of the thread's lock, in any process. Returns whether there was one."""
+        thread = self._store.thread(thread_id)
+        return self._driver.run(leases.cancel(self._store, thread, rollback=rollback))
+
+    async def acancel(self, thread_id: ThreadId, rollback: bool = False) -> bool:
+        thread = self._store.thread(thread_id)
+        return await self._driver.arun(leases.cancel(self._store, thread, rollback=rollback))
+
+    def lock_info(self, thread_id: ThreadId) -> LockInfo | None:
+        """Who holds the thread's lock, since when, and how many wait. `None` if it is free."""
+        return self._driver.run(finding.lock_info(self._store, self._store.thread(thread_id)))
+
+    async def alock_info(self, thread_id: ThreadId) -> LockInfo | None:
+        thread = self._store.thread(thread_id)
+        return await self._driver.arun(finding.lock_info(self._store, thread))
+
+    def version(self, thread_id: ThreadId) -> str:
+        """A string that changes with every write, for `expected_version`. "0" if no thread."""
+        return self._driver.run(finding.version(self._store, self._store.thread(thread_id)))
+
+    async def aversion(self, thread_id: ThreadId) -> str:
+        return await self._driver.arun(finding.version(self._store, self._store.thread(thread_id)))
+
+    # Finding and retaining threads
+
+    def list_threads(
+        self,
+        prefix: str = "",
+        *,
+        status: Statuses = None,
+        idle_for: Duration | None = None,
+        limit: int | None = None,
+        after: str | None = None,
+    ) -> Iterator[ThreadInfo]:
+        """The most recently written first. `after` is the `cursor` that ended the last page."""
+        return self._driver.iterate(
+            finding.list_threads(self._store, prefix, status, idle_for, limit, after)
+        )
+
+    def alist_threads(
+        self,
+        prefix: str = "",
+        *,
+        status: Statuses = None,
+        idle_for: Duration | None = None,
+        limit: int | None = None,
+        after: str | None = None,
+    ) -> AsyncIterator[ThreadInfo]:
+        return self._driver.aiterate(
+            finding.list_threads(self._store, prefix, status, idle_for, limit, after)
+        )
+
+    def thread_info(self, thread_id: ThreadId) -> ThreadInfo | None:
+        """Describe a thread without loading its state or renewing its TTL."""
+        return self._driver.run(finding.thread_info(self._store, self._store.thread(thread_id)))
+
+    async def athread_info(self, thread_id: ThreadId) -> ThreadInfo | None:
+        thread = self._store.thread(thread_id)
+        return await self._driver.arun(finding.thread_info(self._store, thread))
+
+    def delete_threads(self, prefix: str) -> int:
+        """Delete every thread whose id starts with `prefix`, and return how many there were."""
+        return self._driver.run(retention.delete_by_prefix(self._store, prefix))
+
+    async def adelete_threads(self, prefix: str) -> int:
+        return await self._driver.arun(retention.delete_by_prefix(self._store, prefix))
+
+    def set_ttl(self, thread_id: ThreadId, ttl: Duration | None) -> None:
+        """Give the thread its own idle time, whoever writes it. `None` returns to the saver's."""
+        self._driver.run(retention.set_ttl(self._store, self._store.thread(thread_id), ttl))
+
+    async def aset_ttl(self, thread_id: ThreadId, ttl: Duration | None) -> None:
+        await self._driver.arun(retention.set_ttl(self._store, self._store.thread(thread_id), ttl))
+
+    def pin(self, thread_id: ThreadId) -> None:
+        """Keep the thread from expiring until `unpin`."""
+        self._driver.run(retention.set_pinned(self._store, self._store.thread(thread_id), True))
+
+    async def apin(self, thread_id: ThreadId) -> None:
+        thread = self._store.thread(thread_id)
+        await self._driver.arun(retention.set_pinned(self._store, thread, True))
+
+    def unpin(self, thread_id: ThreadId) -> None:
+        """Let the thread expire again, counting from now."""
+        self._driver.run(retention.set_pinned(self._store, self._store.thread(thread_id), False))
+
+    async def aunpin(self, thread_id: ThreadId) -> None:
+        thread = self._store.thread(thread_id)
+        await self._driver.arun(retention.set_pinned(self._store, thread, False))
+
+
+class RedisSaver(Saver):
+    """A LangGraph checkpointer on plain Redis, for blocking code."""
+
+
+class AsyncRedisSaver(Saver):
+    """A LangGraph checkpointer on plain Redis, for asyncio code."""
