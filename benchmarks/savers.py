@@ -1,8 +1,10 @@
 """The savers under test, each set up the way its own documentation advises."""
 
+import logging
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import redis
@@ -19,6 +21,10 @@ TTL_SECONDS = 24 * 3600
 # Pools fill on demand; this is more than 48 runs with all their writes in flight can use.
 POOL_SIZE = 1024
 POSTGRES_POOL_SIZE = 16
+COLD_SAVERS = 150  # one for each turn of the long workload and its warm-up, and some to spare
+
+# The benchmark's server keeps nothing on disk, for any saver, and each of ours would say so.
+logging.getLogger("redis_saver").addFilter(lambda record: "append-only" not in record.getMessage())
 
 # Called before every turn, to get the saver that serves it.
 Source = Callable[[], BaseCheckpointSaver[Any]]
@@ -37,15 +43,26 @@ async def open_ours(url: str, mode: str, **options: Any) -> AsyncIterator[Source
 
 
 @asynccontextmanager
-async def open_cold(url: str, mode: str, **options: Any) -> AsyncIterator[Source]:
-    """A new saver each time around one client: an empty cache on warm connections."""
+async def open_cold(url: str, mode: str, ready: int = 0, **options: Any) -> AsyncIterator[Source]:
+    """A different saver each time around one client: an empty cache on warm connections.
+
+    The first `ready` are set up in advance, as a running worker's saver would be.
+    """
     options["ttl"] = TTL_SECONDS
-    if mode == "sync":
-        with redis.Redis.from_url(url) as client:
-            yield lambda: redis_saver.RedisSaver(client, **options)
-    else:
-        async with redis.asyncio.Redis.from_url(url) as async_client:
-            yield lambda: redis_saver.AsyncRedisSaver(async_client, **options)
+    async with AsyncExitStack() as stack:
+        if mode == "sync":
+            client = stack.enter_context(redis.Redis.from_url(url))
+            make = partial(redis_saver.RedisSaver, client, **options)
+        else:
+            client = await stack.enter_async_context(redis.asyncio.Redis.from_url(url))
+            make = partial(redis_saver.AsyncRedisSaver, client, **options)
+        savers = [make() for _ in range(ready)]
+        for saver in savers:
+            if mode == "sync":
+                saver.setup()
+            else:
+                await saver.asetup()
+        yield lambda: savers.pop() if savers else make()
 
 
 @asynccontextmanager
@@ -138,7 +155,7 @@ class Contender:
 
 
 OURS = Contender("ours", "redis-saver", open_ours, "redis")
-COLD = Contender("cold", "redis-saver, cold cache", open_cold, "redis")
+COLD = Contender("cold", "redis-saver, cold cache", partial(open_cold, ready=COLD_SAVERS), "redis")
 MEMORY = Contender("memory", "InMemorySaver", open_memory)
 CONTENDERS = (
     Contender("floor", "floor (LangGraph's own cost)", open_floor),

@@ -30,10 +30,9 @@ class Timing:
 async def run(bench: Bench) -> None:
     passes = bench.chosen(PASSES)
     workloads = [WORKLOADS[name] for name in bench.chosen(WORKLOADS)]
-    if passes != ["delay"]:
-        for mode in bench.modes:
-            for workload in workloads:
-                await _compare(bench, workload, mode, passes)
+    for mode in bench.modes:
+        for workload in workloads:
+            await _compare(bench, workload, mode, passes)
     if "delay" in passes:
         await _compare_delayed(bench, workloads, bench.modes[-1])
 
@@ -89,12 +88,13 @@ async def _compare(bench: Bench, workload: Workload, mode: str, passes: Sequence
                 if limit := TARGETS.get((contender, workload)):
                     case = f"{workload.name}{', cold cache' * (contender is COLD)}, {mode}"
                     bench.report.target(f"time / fastest peer: {case}", ratio, at_most=limit)
-    if "traffic" in passes:
+    # Both call styles move the same bytes, so one of them is counted.
+    if "traffic" in passes and mode == bench.modes[-1]:
         progress(f"{workload.name}, {mode}, counting")
         for contender, row in rows.items():
             if contender.store:
                 row |= await _traffic(bench, contender, workload, mode)
-    bench.report.table(f"One turn of {workload} ({mode})", list(rows.values()))
+    bench.report.table(f"One turn of {workload} ({mode})", [r for r in rows.values() if len(r) > 1])
 
 
 async def _interleave(

@@ -30,14 +30,16 @@ async def run(bench: Bench) -> None:
     bench.redis.clear()
     url = bench.redis.url
     rows = []
-    async with open_ours(url, "sync") as warm, open_cold(url, "sync") as cold:
+    samples = SAMPLES_A_ROUND * bench.rounds
+    cold_reads = len(WORKLOADS) * (1 + len(READS) * samples)
+    async with open_ours(url, "sync") as warm, open_cold(url, "sync", cold_reads) as cold:
         for workload in WORKLOADS:
             player = Player(workload, warm, "sync")
             await player.play()
             await player.check(cold)
         for name, read in READS.items():
             for cache, source in (("cold", cold), ("warm", warm)):
-                brief, tenfold = _median_ms(read, source, SAMPLES_A_ROUND * bench.rounds)
+                brief, tenfold = _median_ms(read, source, samples)
                 case, ratio = f"{name}, {cache} cache", tenfold / brief
                 times = {
                     f"{WORKLOADS[0].turns} turns": brief,

@@ -32,7 +32,7 @@ async def run(bench: Bench) -> None:
     longest: dict[str, dict[str, float]] = {}
     finding: dict[str, float] = {}
     stored = 0
-    async with open_cold(url, "sync") as source:
+    async with open_cold(url, "sync", ready=50 * bench.rounds) as source:
         for size, (checkpoints, threads) in STORES.items():
             progress(f"scale, {checkpoints:,} checkpoints in a thread and {threads:,} threads")
             fill_store(url, size, checkpoints, range(stored, threads))
