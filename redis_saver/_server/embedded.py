@@ -16,6 +16,8 @@ import time
 from pathlib import Path
 from urllib.parse import quote
 
+from redis_saver.errors import StorageUnavailableError
+
 from . import filelock
 from .find import find_server
 
@@ -29,10 +31,6 @@ _SETTINGS = (
     *("--appendonly", "yes", "--appendfsync", "always", "--save", ""),
     *("--maxmemory-policy", "noeviction", "--lazyfree-lazy-expire", "yes"),
 )
-
-
-class EmbeddedServerError(OSError):
-    """The embedded server could not be started."""
 
 
 class EmbeddedServer:
@@ -53,7 +51,7 @@ class EmbeddedServer:
     def start(self) -> str:
         """Start the server, or join the one that runs, and return its URL."""
         if os.name != "posix":
-            raise EmbeddedServerError("The embedded server needs Linux, macOS or WSL.")
+            raise StorageUnavailableError("The embedded server needs Linux, macOS or WSL.")
         self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         try:
             with filelock.locked(self.directory / "start.lock"):
@@ -139,9 +137,9 @@ class EmbeddedServer:
         except (FileNotFoundError, ConnectionError, TimeoutError, BlockingIOError):
             return None
 
-    def _failure(self, what: str) -> EmbeddedServerError:
+    def _failure(self, what: str) -> StorageUnavailableError:
         ending = "\n".join(self._log.read_text(errors="replace").splitlines()[-5:])
-        return EmbeddedServerError(
+        return StorageUnavailableError(
             f"The embedded server for {self.directory} {what}. {self._log.name} ends:\n{ending}"
         )
 

@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from redis_saver.errors import StorageUnavailableError
+
 from . import filelock
 from .sources import Installer, available_sources
 
@@ -18,7 +20,7 @@ _HOW_TO_INSTALL = (
 )
 
 
-class ServerNotFoundError(FileNotFoundError):
+class ServerNotFoundError(StorageUnavailableError):
     """This machine has no usable server executable."""
 
 

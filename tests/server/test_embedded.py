@@ -13,7 +13,8 @@ import pytest
 import redis
 
 from redis_saver._server import filelock
-from redis_saver._server.embedded import EmbeddedServer, EmbeddedServerError
+from redis_saver._server.embedded import EmbeddedServer
+from redis_saver.errors import StorageUnavailableError
 from tests.support.processes import server_executable
 from tests.support.waiting import wait_for
 
@@ -147,6 +148,6 @@ def test_stopping_after_the_directory_was_removed(tmp_path):
 
 def test_a_failed_start_quotes_the_log(tmp_path):
     (tmp_path / "appendonly.aof").write_text("damaged\n")
-    with pytest.raises(EmbeddedServerError, match="Bad file format"):
+    with pytest.raises(StorageUnavailableError, match="Bad file format"):
         EmbeddedServer(tmp_path).start()
     wait_for(lambda: filelock.is_free(tmp_path / "users.lock"))

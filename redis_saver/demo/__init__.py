@@ -1,0 +1,5 @@
+"""What `redis-saver demo` runs: four scenes with real processes, each checked as it is shown."""
+
+from .run import run_demo
+
+__all__ = ["run_demo"]

@@ -1,0 +1,55 @@
+"""The inside of a worker process: one JSON job a line comes in, and JSON events go out."""
+
+import json
+import os
+import sys
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.types import Command
+
+from redis_saver import RedisSaver, exclusive
+
+from .agent import build_agent
+
+#: Every key expires, so that even a demo that is killed leaves nothing for good.
+KEY_SECONDS = 600
+
+
+def serve() -> None:
+    server = json.loads(sys.stdin.readline())
+    _emit(ready=True)
+    for line in sys.stdin:
+        _emit(done=True, question=_run_job(**server, **json.loads(line)))
+
+
+def _run_job(
+    url: str,
+    prefix: str,
+    thread_id: str,
+    say: list[str | None] | None = None,
+    answer: str | None = None,
+    hang_in: str | None = None,
+    lease: float = 30,
+    ttl: float = KEY_SECONDS,
+) -> str | None:
+    """Say each text (`None` resumes), or answer. Return the question left open, if any."""
+
+    def on_tool(name: str) -> None:
+        _emit(tool=name)
+        if name == hang_in:
+            sys.stdin.read()  # Returns only if the demo dies before it has killed us.
+            os._exit(1)
+
+    inputs: list[Any] = [text and {"messages": [("user", text)]} for text in say or []]
+    config: RunnableConfig = {"configurable": {"thread_id": thread_id}}
+    with RedisSaver.from_conn_string(url, prefix=prefix, ttl=ttl) as saver:
+        graph = exclusive(build_agent(on_tool).compile(checkpointer=saver), lease=lease)
+        for value in inputs or [Command(resume=answer)]:
+            # "sync" stores each step before the next begins, so a kill repeats no finished tool.
+            result = graph.invoke(value, config, durability="sync")
+    return next((str(asked.value) for asked in result.get("__interrupt__", ())), None)
+
+
+def _emit(**event: object) -> None:
+    print(json.dumps(event), flush=True)

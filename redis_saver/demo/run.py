@@ -1,0 +1,61 @@
+"""Set the stage, play the scenes and clean up."""
+
+import tempfile
+import uuid
+from contextlib import ExitStack
+
+from redis_saver import RedisSaver, RedisSaverError
+from redis_saver._server.container import docker_is_available, start_container
+from redis_saver._server.embedded import EmbeddedServer
+from redis_saver._server.find import ServerNotFoundError, fetch_server, find_server
+
+from .jobs import KEY_SECONDS
+from .scenes import SCENES, WORKERS, Stage
+from .worker import Worker, WorkerError
+
+
+def run_demo(url: str | None) -> bool:
+    """Play the demo on the server at `url`, or on a private one. Tell whether all was right."""
+    try:
+        with ExitStack() as stack:
+            passed = _play(stack, _private_server(stack) if url is None else url)
+    except (RedisSaverError, WorkerError, OSError, ValueError) as error:
+        print(f"\nThe demo FAILED: {error}")
+        return False
+    print("\nAll four checks passed." if passed else "\nThe demo FAILED.")
+    return passed
+
+
+def _private_server(stack: ExitStack) -> str:
+    try:
+        find_server()
+    except ServerNotFoundError:
+        if docker_is_available():
+            print("Starting Redis in Docker.", flush=True)
+            container, url = start_container()
+            stack.callback(container.stop)
+            return url
+        fetch_server()
+    print("Starting a private Redis server.", flush=True)
+    server = EmbeddedServer(stack.enter_context(tempfile.TemporaryDirectory()))
+    stack.callback(server.stop)
+    return server.start()
+
+
+def _play(stack: ExitStack, url: str) -> bool:
+    prefix = f"redis-saver-demo-{uuid.uuid4().hex[:8]}"
+    saver = stack.enter_context(RedisSaver.from_conn_string(url, prefix=prefix, ttl=KEY_SECONDS))
+    # A wrong URL should fail here, once, and not in every worker.
+    saver.get_tuple({"configurable": {"thread_id": "connection-check"}})
+    for thread_id in SCENES:
+        stack.callback(saver.delete_thread, thread_id)
+    workers = [stack.enter_context(Worker(n + 1, url, prefix)) for n in range(WORKERS)]
+    print(f"{WORKERS} worker processes run a tool-calling agent on a scripted model.", flush=True)
+
+    passed = True
+    for number, (thread_id, (title, scene)) in enumerate(SCENES.items(), start=1):
+        print(f"\n{number}. {title}", flush=True)
+        right, outcome = scene(Stage(saver, thread_id, workers))
+        print(f"   {'ok' if right else 'WRONG'}: {outcome}", flush=True)
+        passed &= right
+    return passed
