@@ -1,0 +1,3 @@
+from redis_saver.cli import main
+
+raise SystemExit(main())

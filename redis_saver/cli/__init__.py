@@ -1,0 +1,5 @@
+"""The `redis-saver` command."""
+
+from redis_saver.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,67 @@
+"""The commands, and how their failures end."""
+
+import io
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from redis_saver._telemetry import logger
+from redis_saver.cli import demo
+from redis_saver.cli.errors import EXPECTED, explain, without_passwords
+from redis_saver.cli.output import note
+
+app = typer.Typer(
+    help="Inspect and operate the LangGraph threads that redis-saver keeps in Redis.",
+    add_completion=False,
+    rich_markup_mode=None,
+    # Those tracebacks can show local variables, the URL among them.
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.callback()(lambda: None)
+app.command()(demo.demo)
+
+
+class _Warnings(logging.Handler):
+    """Holds the library's warnings back, so that a failure is one line."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.lines: dict[str, None] = {}
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.lines[f"Warning: {record.getMessage()}"] = None
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs one command and returns its exit status."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    warnings = _Warnings()
+    logger.addHandler(warnings)
+    try:
+        status, failure = _run(arguments or ["--help"])
+    finally:
+        logger.removeHandler(warnings)
+    for line in [f"Error: {failure}"] if failure else warnings.lines:
+        given = [*arguments, os.environ.get("REDIS_URL", "")]
+        note(without_passwords(" ".join(line.split()), given))
+    return status
+
+
+def _run(arguments: list[str]) -> tuple[int, str | None]:
+    try:
+        return app(arguments, prog_name="redis-saver", standalone_mode=False) or 0, None
+    except (KeyboardInterrupt, typer.Abort):
+        return 130, "Interrupted."
+    except EXPECTED as error:
+        return 1, explain(error)
+    except Exception as error:
+        # A usage error. Its class has no name that all supported versions of typer share.
+        if describe := getattr(error, "format_message", None):
+            return 2, describe()
+        raise

@@ -1,0 +1,43 @@
+"""One-line errors that hold no password."""
+
+import re
+from collections.abc import Iterable
+
+from redis_saver._io.faults import FAULTS
+from redis_saver.errors import RedisSaverError, StorageUnavailableError
+
+_LOGIN = re.compile(r"://[^:\s]*:(\S*)@")
+_SETTING = re.compile(r"password=([^&\s]*)")
+_QUOTED = re.compile(r"""(?<!\w)(['"]).*?\1""")
+
+
+class CommandError(Exception):
+    """The command cannot do what it was asked to."""
+
+
+EXPECTED = (CommandError, RedisSaverError, ValueError, *FAULTS)
+
+
+def no_such_thread(thread_id: str, key_prefix: str) -> CommandError:
+    return CommandError(f"There is no thread {thread_id!r} under the key prefix {key_prefix!r}.")
+
+
+def explain(error: BaseException) -> str:
+    if isinstance(error, StorageUnavailableError) and "retry_timeout" in str(error):
+        # The library's advice names an option that the command does not have.
+        cause = str(error.__cause__).rstrip(".")
+        return f"Redis did not answer ({cause}). Check the URL and the server, then try again."
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    return str(error)
+
+
+def without_passwords(message: str, given: Iterable[str]) -> str:
+    """Parsers repeat a misplaced URL whole, and quote pieces of a malformed one."""
+    secrets = [s for text in given for s in _LOGIN.findall(text) + _SETTING.findall(text)]
+    pieces = {piece for secret in secrets for piece in re.split(r"[/?#@:\[\]]", secret) if piece}
+    message = _SETTING.sub("password=***", _LOGIN.sub("://***@", message))
+    return _QUOTED.sub(
+        lambda quoted: "'***'" if any(piece in quoted[0] for piece in pieces) else quoted[0],
+        message,
+    )

@@ -1,0 +1,124 @@
+"""Writing to the terminal. Results go to stdout; questions, progress and notes to stderr."""
+
+import contextlib
+import json
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import datetime, timedelta
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from redis_saver.cli.errors import CommandError
+
+# Control characters, those that reorder text or break a line, and lone surrogates.
+_UNSAFE = re.compile(
+    r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+)
+_UNLIMITED_WIDTH = 1_000_000
+
+
+def safe(text: object) -> str:
+    """One line that a terminal prints and does not obey."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], str(text))
+
+
+def styled(text: object, style: str = "") -> Text:
+    return Text(safe(text), style)
+
+
+def _console(*, stderr: bool = False) -> Console:
+    # Nothing is folded in a pipe, where a line is a record.
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else _UNLIMITED_WIDTH
+    return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
+
+
+def say(*parts: str | Text) -> None:
+    line = Text.assemble(*(part if isinstance(part, Text) else safe(part) for part in parts))
+    _console().print(line)
+
+
+def say_indented(text: str, indent: int, style: str = "") -> None:
+    """Every line is indented, so stored text cannot pass for a heading."""
+    console = _console()
+    body = Text("\n".join(safe(line.expandtabs(4)) for line in re.split(r"\r?\n", text)), style)
+    for line in body.wrap(console, max(20, console.width - indent)):
+        line.rstrip()
+        console.print(Text(" " * indent) + line if line else "", soft_wrap=True)
+
+
+def note(text: str) -> None:
+    print(safe(text), file=sys.stderr)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
+    """The first column folds if it must. A heading that starts with ">" is set to the right."""
+    grid = Table(box=None, pad_edge=False, header_style="bold")
+    for position, heading in enumerate(headings):
+        grid.add_column(
+            heading.removeprefix(">"),
+            justify="right" if heading.startswith(">") else "left",
+            overflow="fold",
+            no_wrap=position > 0,
+        )
+    for row in rows:
+        grid.add_row(*(cell if isinstance(cell, Text) else styled(cell) for cell in row))
+    _console().print(grid)
+
+
+def say_json(document: Any) -> None:
+    print(json.dumps(document, indent=2, default=_as_json))
+
+
+def _as_json(value: datetime | timedelta) -> str | float:
+    return value.isoformat() if isinstance(value, datetime) else value.total_seconds()
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def span(duration: timedelta) -> str:
+    seconds = max(0, round(duration.total_seconds()))
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * length:
+            return f"{round(seconds / length)}{unit}"
+    return f"{seconds}s"
+
+
+def size(number: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if number < 999.5:
+            return f"{number:.3g} {unit}"
+        number /= 1000
+    return f"{number:,.1f} GB"
+
+
+def confirm(question: str) -> None:
+    """Returns only if the answer is yes."""
+    if not sys.stdin.isatty():
+        raise CommandError("There is no terminal to ask on. Pass --yes, or --dry-run to look.")
+    print(f"{safe(question)} [y/N] ", end="", file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise CommandError("Not confirmed. Nothing was changed.")
+
+
+@contextlib.contextmanager
+def progress(doing: str, total: int | None = None) -> Iterator[Callable[[str], None]]:
+    """Yields a function to call with each finished thread. Draws only on a terminal."""
+    with Progress(
+        doing,
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        console=_console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        disable=not sys.stderr.isatty(),
+    ) as bar:
+        task = bar.add_task(doing, total=total)
+        yield lambda _thread_id: bar.advance(task)
