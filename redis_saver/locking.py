@@ -1,6 +1,5 @@
 """`exclusive`: a graph whose runs on one thread take turns, across processes."""
 
-import copy
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import aclosing
 from typing import Any, ClassVar, TypeVar
@@ -50,10 +49,10 @@ def exclusive(
         )
     plain = graph._plain if isinstance(graph, _Exclusive) else type(graph)
     options = LockOptions.parse(on_busy, timeout, lease, max_hold)
-    wrapped = copy.copy(graph)
     # On the class, because `with_config` builds a new instance and drops unknown attributes.
     attributes = {"_plain": plain, "_lock_options": options}
-    wrapped.__class__ = type(plain.__name__, (_Exclusive, plain), attributes)
+    wrapped: GraphT = object.__new__(type(plain.__name__, (_Exclusive, plain), attributes))
+    vars(wrapped).update(vars(graph))
     return wrapped
 
 
