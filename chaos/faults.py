@@ -1,0 +1,104 @@
+"""The faults. Each returns once it has struck and the servers are whole again."""
+
+import random
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from chaos.fleet import Fleet, WorkerProcess
+from chaos.setups import Setup
+from chaos.traffic import Traffic
+from chaos.workload import LEASE
+from redis_saver._io.scripts import script
+from redis_saver._storage.keys import Thread
+from tests.support.servers import RedisServer
+from tests.support.waiting import wait_for
+
+PREFIX = "lg"
+
+
+@dataclass
+class Scene:
+    setup: Setup
+    fleet: Fleet
+    traffic: Traffic
+    rng: random.Random
+
+    def busy_worker(self) -> WorkerProcess:
+        busy = wait_for(lambda: [w for w in self.fleet.workers if w.is_ready and w.pending], 60)
+        return self.rng.choice(busy)
+
+    def busy_slot(self) -> int:
+        return self.setup.servers.slot_of(Thread(PREFIX, self.traffic.latest_thread).keys[0])
+
+    def busy_primary(self) -> tuple[RedisServer, ...]:
+        """The argument of a failover. Sentinel has only one primary, and takes none."""
+        servers = self.setup.servers
+        return (servers.owner_of(self.busy_slot()),) if hasattr(servers, "owner_of") else ()
+
+
+def kill_worker(scene: Scene) -> None:
+    scene.busy_worker().kill()
+
+
+def pause_worker(scene: Scene) -> None:
+    process = scene.busy_worker().process
+    process.send_signal(signal.SIGSTOP)
+    time.sleep(LEASE * scene.rng.uniform(1.05, 1.6))
+    process.send_signal(signal.SIGCONT)
+
+
+def drop_replies(scene: Scene) -> None:
+    """One reply to each script that every locked turn changes something with."""
+    names = ("lock_acquire", "put", "put_writes", "lock_release")
+    drops = [scene.setup.proxy.drop_reply(_is_call_of(name)) for name in names]
+    wait_for(lambda: all(drop.triggered.is_set() for drop in drops), 60)
+
+
+def _is_call_of(name: str) -> Callable[[bytes], bool]:
+    # A worker that has had a safeguard taken out writes with other scripts, but the same fields.
+    marks = {"put": b"\xa6parent", "put_writes": b"\xa5slots"}
+    mark = marks.get(name) or script(name).sha.encode()
+    return lambda command: mark in command
+
+
+def cut_connections(scene: Scene) -> None:
+    for node in scene.setup.nodes:
+        for kind in ("normal", "pubsub"):
+            node.call("CLIENT", "KILL", "TYPE", kind)
+
+
+def flush_scripts(scene: Scene) -> None:
+    for node in scene.setup.nodes:
+        node.call("SCRIPT", "FLUSH")
+
+
+def kill_redis(scene: Scene) -> None:
+    scene.setup.servers.kill()
+    time.sleep(scene.rng.uniform(0, 1.2 * LEASE))
+    scene.setup.servers.start()
+
+
+def kill_primary(scene: Scene) -> None:
+    servers = scene.setup.servers
+    servers.restart_node(servers.failover_by_kill(*scene.busy_primary()))
+
+
+def order_failover(scene: Scene) -> None:
+    scene.setup.servers.failover_by_command(*scene.busy_primary())
+    scene.setup.servers.wait_until_healthy()
+
+
+def move_slot(scene: Scene) -> None:
+    # Slowly, so that calls arrive while a thread's keys are on two nodes.
+    scene.setup.servers.move_slot(scene.busy_slot(), after_each_key=lambda key: time.sleep(0.02))
+
+
+Fault = Callable[[Scene], None]
+_EVERYWHERE = [kill_worker, pause_worker, cut_connections, flush_scripts]
+FAULTS: dict[str, list[Fault]] = {
+    "standalone": [*_EVERYWHERE, drop_replies, kill_redis],
+    "sentinel": [*_EVERYWHERE, kill_primary, order_failover],
+    "cluster": [*_EVERYWHERE, kill_primary, order_failover, move_slot],
+}

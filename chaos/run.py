@@ -1,0 +1,77 @@
+"""One run on one set-up: traffic and faults, then the checker."""
+
+import random
+import time
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from chaos.checker import Problem, Verdict, check
+from chaos.faults import FAULTS, Scene
+from chaos.fleet import Fleet
+from chaos.schedule import Schedule, plan
+from chaos.setups import SETUPS
+from chaos.traffic import Traffic
+from chaos.workload import LEASE
+
+# Longer than a saver retries or a caller waits for a lock, so that their errors are seen first.
+_LONGEST_STALL = 90
+
+
+@dataclass
+class Result:
+    setup: str
+    server: str
+    faults: Counter[str]
+    verdict: Verdict
+    seconds: float
+
+
+def run(
+    name: str,
+    directory: Path,
+    *,
+    seed: int,
+    turns: int,
+    faults: int,
+    workers: int = 4,
+    without: str | None = None,
+) -> Result:
+    """Goes on until `turns` are acknowledged and `faults` have struck, whichever comes later."""
+    started = time.monotonic()
+    directory.mkdir(parents=True, exist_ok=True)
+    rng = random.Random(f"{seed}/{name}/faults")
+    with (
+        SETUPS[name]() as setup,
+        Fleet(setup.worker_settings(workers, without), directory) as fleet,
+    ):
+        traffic = Traffic(fleet, f"{seed}/{name}")
+        scene = Scene(setup, fleet, traffic, rng)
+        schedule = Schedule(scene, plan(rng, FAULTS[name], faults, turns))
+        schedule.start()
+        try:
+            failure = _drive(traffic, schedule, turns)
+        finally:
+            schedule.cancel()
+        # The workers live on through the check: their end would hide a lease that is still renewed.
+        verdict = check(fleet.journal, setup.servers, patience=3 * LEASE)
+        if failure := failure or schedule.failure:
+            verdict.problems.append(Problem("unfinished", "", failure))
+        info = setup.nodes[0].start().info("server")
+    valkey = info.get("valkey_version")
+    server = f"Valkey {valkey}" if valkey else f"Redis {info['redis_version']}"
+    return Result(name, server, schedule.struck, verdict, time.monotonic() - started)
+
+
+def _drive(traffic: Traffic, schedule: Schedule, turns: int) -> str | None:
+    """Returns why it gave up, if it did."""
+    done, progress_at = 0, time.monotonic()
+    while True:
+        wants_more = not schedule.failure and (done < turns or schedule.is_alive())
+        if not wants_more and traffic.is_idle:
+            return None
+        traffic.advance(with_new_requests=wants_more)
+        if len(traffic.acknowledged) > done:
+            done, progress_at = len(traffic.acknowledged), time.monotonic()
+        elif time.monotonic() > progress_at + _LONGEST_STALL:
+            return f"no turn was acknowledged for {_LONGEST_STALL} s"
