@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import typer
 
 from redis_saver._telemetry import logger
-from redis_saver.cli import demo
+from redis_saver.cli import demo, doctor, history, locks, removal, show, threads
 from redis_saver.cli.errors import EXPECTED, explain, without_passwords
 from redis_saver.cli.output import note
 
@@ -21,8 +21,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.callback()(lambda: None)
 app.command()(demo.demo)
+app.command()(threads.threads)
+app.command()(show.show)
+app.command()(history.history)
+app.command()(locks.cancel)
+app.command()(locks.unlock)
+app.command()(removal.delete)
+app.command()(removal.prune)
+app.command()(doctor.doctor)
 
 
 class _Warnings(logging.Handler):

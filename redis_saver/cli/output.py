@@ -5,7 +5,7 @@ import json
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from rich.console import Console
@@ -42,28 +42,32 @@ def say(*parts: str | Text) -> None:
     _console().print(line)
 
 
-def say_indented(text: str, indent: int, style: str = "") -> None:
+def say_indented(text: str, indent: int, style: str = "", *, label: Text | None = None) -> None:
     """Every line is indented, so stored text cannot pass for a heading."""
     console = _console()
     body = Text("\n".join(safe(line.expandtabs(4)) for line in re.split(r"\r?\n", text)), style)
     for line in body.wrap(console, max(20, console.width - indent)):
         line.rstrip()
-        console.print(Text(" " * indent) + line if line else "", soft_wrap=True)
+        margin, label = label or Text(), None
+        padding = " " * (indent - len(margin)) if line else ""
+        console.print(Text.assemble(margin, padding, line), soft_wrap=True)
 
 
 def note(text: str) -> None:
     print(safe(text), file=sys.stderr)
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
-    """The first column folds if it must. A heading that starts with ">" is set to the right."""
+def table(
+    headings: Sequence[str], rows: Iterable[Sequence[str | Text]], *, folding: int = 0
+) -> None:
+    """Only the column `folding` gives way. A heading that starts with ">" is set to the right."""
     grid = Table(box=None, pad_edge=False, header_style="bold")
     for position, heading in enumerate(headings):
         grid.add_column(
             heading.removeprefix(">"),
             justify="right" if heading.startswith(">") else "left",
             overflow="fold",
-            no_wrap=position > 0,
+            no_wrap=position != folding,
         )
     for row in rows:
         grid.add_row(*(cell if isinstance(cell, Text) else styled(cell) for cell in row))
@@ -90,6 +94,13 @@ def span(duration: timedelta) -> str:
     return f"{seconds}s"
 
 
+def moment(timestamp: str | None) -> str:
+    try:
+        return f"{datetime.fromisoformat(str(timestamp)).astimezone(UTC):%Y-%m-%d %H:%M:%S}"
+    except (ValueError, OverflowError):
+        return "?"
+
+
 def size(number: float) -> str:
     for unit in ("B", "kB", "MB"):
         if number < 999.5:
@@ -98,10 +109,12 @@ def size(number: float) -> str:
     return f"{number:,.1f} GB"
 
 
-def confirm(question: str) -> None:
+def confirm(question: str, about: Iterable[str] = ()) -> None:
     """Returns only if the answer is yes."""
     if not sys.stdin.isatty():
         raise CommandError("There is no terminal to ask on. Pass --yes, or --dry-run to look.")
+    for line in about:
+        note(f"  {line}")
     print(f"{safe(question)} [y/N] ", end="", file=sys.stderr, flush=True)
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
         raise CommandError("Not confirmed. Nothing was changed.")

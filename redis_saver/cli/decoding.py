@@ -1,0 +1,117 @@
+"""Reading stored values as plain data. Nothing that they name is imported, called or unpickled."""
+
+import json
+import math
+import os
+from collections.abc import Callable
+from datetime import date, timedelta
+from functools import cached_property
+from typing import Any
+from uuid import UUID
+
+import ormsgpack
+from langgraph.checkpoint.serde.base import CipherProtocol
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+from langgraph.types import Send
+
+from redis_saver._graph.beta import DeltaSnapshot, TranscriptRef
+from redis_saver.cli.errors import CommandError
+
+# LangGraph's msgpack extension codes. Those up to 5 hold a module, a name and the data.
+_ARRAY, _SNAPSHOT, _TRANSCRIPT = 6, 7, 8
+_KEY = "LANGGRAPH_AES_KEY"
+OVERWRITE = "__overwrite__"
+
+# Values whose stored form would say too little, or too much.
+_READABLE: dict[str, Callable[[Any], Any]] = {
+    "UUID": lambda digits: str(UUID(digits)),
+    "date": lambda parts: date(*parts).isoformat(),
+    "timedelta": lambda parts: str(timedelta(*parts)),
+    "SecretStr": lambda _: "***",
+    "SecretBytes": lambda _: "***",
+    "Overwrite": lambda fields: {OVERWRITE: fields["value"]},
+    # The saver finds a conversation inside a Send by its type.
+    "Send": lambda parts: Send(parts[0], parts[1]),
+}
+
+
+class UnreadableError(CommandError):
+    """A value is encrypted, or in a form that only the application can read."""
+
+
+class PlainSerializer:
+    def loads_typed(self, stored: tuple[str, bytes]) -> Any:
+        tag, data = stored
+        tag, _, cipher_name = tag.partition("+")
+        if cipher_name:
+            data = self._decrypt(cipher_name, data)
+        if tag == "null":
+            return None
+        if tag in ("bytes", "bytearray"):
+            return bytes(data)
+        if tag not in ("msgpack", "json"):
+            return f"<{tag}, {len(data)} bytes, not loaded>"
+        try:
+            return _unpack(data) if tag == "msgpack" else json.loads(data)
+        except (ValueError, TypeError, RecursionError) as error:
+            raise UnreadableError("The thread holds a value that is not plain data.") from error
+
+    def dumps_typed(self, value: Any) -> tuple[str, bytes]:
+        """The saver compares what it has loaded by this. It is never stored."""
+        return "repr", ascii(value).encode()
+
+    def _decrypt(self, cipher_name: str, data: bytes) -> bytes:
+        if cipher_name != "aes":
+            raise UnreadableError(
+                f"The thread is encrypted with the application's own cipher, {cipher_name!r}."
+            )
+        try:
+            return self._cipher.decrypt(cipher_name, data)
+        except ValueError:
+            raise UnreadableError(
+                f"The thread is encrypted with another key than {_KEY}."
+            ) from None
+
+    @cached_property
+    def _cipher(self) -> CipherProtocol:
+        if not os.environ.get(_KEY):
+            raise UnreadableError(f"The thread is encrypted. Set {_KEY} to read it.")
+        try:
+            return EncryptedSerializer.from_pycryptodome_aes().cipher
+        except (ImportError, ValueError) as error:
+            raise UnreadableError(f"The thread is encrypted. {error}") from None
+
+
+def _unpack(data: bytes) -> Any:
+    return ormsgpack.unpackb(data, ext_hook=_extension, option=ormsgpack.OPT_NON_STR_KEYS)
+
+
+def _extension(code: int, data: bytes) -> Any:
+    if code > _TRANSCRIPT:
+        return f"<extension {code}, {len(data)} bytes>"
+    content = _unpack(data)
+    if code == _SNAPSHOT:
+        return DeltaSnapshot(content)
+    if code == _TRANSCRIPT:
+        return TranscriptRef(*content)
+    if code == _ARRAY:
+        return f"<array of {content[0]}, shape {content[1]}>"
+    name, value = content[1:3]
+    try:
+        return _READABLE[name](value)
+    except (LookupError, ValueError, TypeError, AttributeError, OverflowError):
+        return value
+
+
+def jsonable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(jsonable(key)): jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [jsonable(item) for item in value]
+    if isinstance(value, Send):
+        return {"node": jsonable(value.node), "arg": jsonable(value.arg)}
+    if isinstance(value, bytes):
+        return f"<{len(value)} bytes>"
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return value

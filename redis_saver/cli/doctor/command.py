@@ -1,0 +1,55 @@
+"""The command, and its report."""
+
+from collections import Counter
+
+import typer
+
+from redis_saver._io.urls import Target
+from redis_saver.cli import output
+from redis_saver.cli.doctor.servers import Report, examine
+from redis_saver.cli.options import (
+    DEFAULT_KEY_PREFIX,
+    AsJson,
+    KeyPrefix,
+    Url,
+    open_saver,
+)
+
+_STYLES = {"ok": "green", "unknown": "dim", "warning": "yellow", "problem": "bold red"}
+_DETAIL_COLUMN = 24
+
+
+def doctor(
+    as_json: AsJson = False, url: Url = None, key_prefix: KeyPrefix = DEFAULT_KEY_PREFIX
+) -> None:
+    """Check the server's settings and your rights."""
+    with open_saver(url, key_prefix) as saver:
+        reports = examine(Target.parse(url), saver._store)
+    results = Counter(finding.result for report in reports for finding in report.findings)
+    if as_json:
+        servers = [
+            {"address": address, "findings": [finding._asdict() for finding in findings]}
+            for address, findings in reports
+        ]
+        output.say_json({"ok": not results["problem"], "servers": servers})
+    else:
+        for report in reports:
+            _print(report)
+        problems, warnings = (output.count(results[r], r) for r in ("problem", "warning"))
+        output.say(f"{problems}, {warnings}, {results['unknown']} unknown.")
+        if any("CONFIG SET" in (f.fix or "") for report in reports for f in report.findings):
+            output.say("CONFIG SET lasts until a restart: put the settings in redis.conf too.")
+    if results["problem"]:
+        raise typer.Exit(1)
+
+
+def _print(report: Report) -> None:
+    output.say(output.styled(report.address, "bold"))
+    for check, result, detail, fix in report.findings:
+        label = output.styled(f"  {result:9}", _STYLES[result]) + output.styled(check)
+        output.say_indented(detail, _DETAIL_COLUMN, label=label)
+        if fix:
+            output.say_indented(
+                f"Fix: {fix}" if result != "unknown" else fix, _DETAIL_COLUMN, "dim"
+            )
+    output.say()

@@ -1,0 +1,94 @@
+"""Whether the user may do all that a saver does. Redis 6.2 can only tell by being asked to."""
+
+import re
+from typing import Any
+
+from redis.exceptions import AskError, NoPermissionError, ReadOnlyError, ResponseError
+
+from redis_saver.cli.doctor.settings import Finding
+
+# Each command that the scripts use, with arguments that store nothing in the unused key K.
+# "?" is a syntax error, which Redis finds only after it has checked the rights.
+PROBES = (
+    *("EVAL return 1 K", "EVALSHA ? 1 K", "TIME", "EXISTS K", "COPY K K", "RENAME K K"),
+    *("DEL K", "UNLINK K", "PERSIST K", "PEXPIRE K 1", "PEXPIREAT K 1", "PTTL K"),
+    *("HGET K f", "HMGET K f", "HEXISTS K f", "HLEN K", "HSTRLEN K f", "HSCAN K 0"),
+    *("HSET K f v ?", "HINCRBY K f ?", "HDEL K f", "HSETNX K f v"),
+    *("ZADD K ? m", "ZREM K m", "ZCARD K", "ZSCORE K m", "ZRANK K m", "ZLEXCOUNT K - +"),
+    *("ZRANGE K 0 0", "ZRANGEBYLEX K - +", "ZRANGEBYSCORE K 0 0", "ZREMRANGEBYLEX K - +"),
+    *("ZREVRANGEBYLEX K + -", "ZREVRANGEBYSCORE K 0 0"),
+)
+COMMANDS = tuple(probe.split()[0] for probe in PROBES)
+# The one probe that writes. It shows whether the server takes writes at all.
+_WRITE, _UNDO = "HSETNX", "HDEL"
+_CONNECTING = {
+    "standalone": ("select",),
+    "sentinel": ("select", "ping"),
+    "cluster": ("cluster|slots", "command", "asking"),
+}
+_MOST_NAMED = 6
+
+
+def acl_rule(key_prefix: str, topology: str) -> str:
+    pattern = re.sub(r"[*?\[\]\\]", r"\\\g<0>", key_prefix)
+    commands = (*COMMANDS, "publish", "subscribe", *_CONNECTING[topology])
+    return " ".join([f"~{pattern}:*", f"&{pattern}:wake", *(f"+{c.lower()}" for c in commands)])
+
+
+def check_rights(client: Any, key: str, channel: str, rule: str) -> list[Finding]:
+    """`key` is unused, has the saver's prefix and belongs to the node of `client`."""
+    errors: dict[str, ResponseError | None] = {}
+    for probe in PROBES:
+        name, *arguments = [key if word == "K" else word for word in probe.split()]
+        if name != _WRITE:
+            errors[name] = _attempt(client, name, *arguments)
+        elif not _is_denied(errors[_UNDO]):
+            errors[name] = _attempt(client, name, *arguments)
+            _attempt(client, _UNDO, key, "f")
+    findings = [_rights(errors, rule, may_wake=_may_wake(client, channel))]
+    if (refusal := errors.get(_WRITE)) and not _is_denied(refusal):
+        findings.append(Finding("writes", "problem", *_explain(refusal)))
+    return findings
+
+
+def _rights(errors: dict[str, ResponseError | None], rule: str, *, may_wake: bool) -> Finding:
+    fix = f"ACL SETUSER <user> {rule}"
+    if denied := [name for name, error in errors.items() if _is_denied(error)]:
+        more = len(denied) - _MOST_NAMED
+        names = ", ".join(denied[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
+        return Finding("rights", "problem", f"denied or disabled on the saver's keys: {names}", fix)
+    if not may_wake:
+        return Finding("rights", "warning", "no pub/sub: runs that wait for a lock must poll", fix)
+    return Finding("rights", "ok", "every command, key and channel that the saver uses")
+
+
+def _explain(refusal: ResponseError) -> tuple[str, str]:
+    if isinstance(refusal, ReadOnlyError):
+        return "refused: the server is read-only", "Use the primary's address."
+    return f"refused: {refusal}", "Remove that cause: no run can store anything until then."
+
+
+def _attempt(client: Any, *command: str) -> ResponseError | None:
+    try:
+        client.execute_command(*command)
+    except AskError:
+        return None  # Rights are checked before a command is sent on to another node.
+    except ResponseError as error:
+        return error
+    return None
+
+
+def _is_denied(error: ResponseError | None) -> bool:
+    return isinstance(error, NoPermissionError) or "unknown command" in str(error)
+
+
+def _may_wake(client: Any, channel: str) -> bool:
+    try:
+        # No waiter has an empty token, so this wakes nobody.
+        client.publish(channel, "")
+        with client.pubsub() as subscription:
+            subscription.subscribe(channel)
+            subscription.get_message(timeout=2)
+    except ResponseError:
+        return False
+    return True

@@ -1,0 +1,100 @@
+"""Judging a server by its INFO and CONFIG. Either may be denied, or leave fields out."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+from redis_saver.cli.output import count, size
+
+CONFIG_NAMES = ("appendfsync", "save", "lazyfree-lazy-expire")
+_OLDEST_VERSION = (6, 2)
+_NEARLY_FULL = 0.9
+
+Facts = Mapping[str, Any]
+
+
+class Finding(NamedTuple):
+    check: str
+    result: Literal["ok", "unknown", "warning", "problem"]
+    detail: str
+    fix: str | None = None
+
+
+def judge(facts: Facts) -> list[Finding]:
+    """`facts` are the fields of INFO together with the settings in `CONFIG_NAMES`."""
+    checks = (_version, _persistence, _eviction, _lazy_expiry, _replicas)
+    return [check(facts) for check in checks]
+
+
+def _unknown(check: str, source: str, wanted: str) -> Finding:
+    return Finding(check, "unknown", f"{source} does not tell", f"Check yourself that {wanted}.")
+
+
+def _version(facts: Facts) -> Finding:
+    if "redis_version" not in facts:
+        return _unknown("version", "INFO", "it is Redis 6.2 or later, or Valkey")
+    if "valkey_version" in facts:
+        return Finding("version", "ok", f"Valkey {facts['valkey_version']}")
+    version = str(facts["redis_version"])
+    if tuple(map(int, re.findall(r"\d+", version))) < _OLDEST_VERSION:
+        return Finding("version", "problem", f"Redis {version}", "Upgrade to Redis 6.2 or later.")
+    return Finding("version", "ok", f"Redis {version}")
+
+
+def _persistence(facts: Facts) -> Finding:
+    check = "persistence"
+    if "aof_enabled" not in facts:
+        return _unknown(check, "INFO", "appendonly is yes")
+    if not facts["aof_enabled"]:
+        fix = "CONFIG SET appendonly yes"
+        if facts.get("save") == "":
+            return Finding(check, "problem", "none: a restart loses every thread", fix)
+        detail = "no append-only file: a restart loses all since the last snapshot"
+        return Finding(check, "warning", detail, fix)
+    if facts.get("aof_last_write_status", "ok") != "ok":
+        fix = "Check the disk's free space and the server's log."
+        return Finding(check, "problem", "the append-only file cannot be written", fix)
+    fsync = facts.get("appendfsync", "unknown")
+    if fsync == "no":
+        detail = "appendfsync no: a power cut can lose half a minute of turns"
+        return Finding(check, "warning", detail, "CONFIG SET appendfsync everysec")
+    return Finding(check, "ok", f"append-only file, appendfsync {fsync}")
+
+
+def _eviction(facts: Facts) -> Finding:
+    check, policy, limit = "eviction", facts.get("maxmemory_policy"), facts.get("maxmemory")
+    if policy is None:
+        return _unknown(check, "INFO", "maxmemory-policy is noeviction")
+    if policy != "noeviction":
+        fix = "CONFIG SET maxmemory-policy noeviction"
+        if limit == 0:
+            detail = f"{policy}: threads can be evicted once maxmemory is set"
+            return Finding(check, "warning", detail, fix)
+        return Finding(check, "problem", f"{policy}: threads and locks can be evicted", fix)
+    if limit and (used := facts.get("used_memory", 0)) >= _NEARLY_FULL * limit:
+        detail = f"noeviction, but {size(used)} of {size(limit)} are used"
+        return Finding(check, "warning", detail, "Raise maxmemory, or prune or archive threads.")
+    return Finding(check, "ok", "noeviction")
+
+
+def _lazy_expiry(facts: Facts) -> Finding:
+    check, lazy = "lazy expiry", facts.get("lazyfree-lazy-expire")
+    if lazy is None:
+        return _unknown(check, "CONFIG", "lazyfree-lazy-expire is yes")
+    if lazy == "yes":
+        return Finding(check, "ok", "expired threads are freed in the background")
+    detail = "off: freeing a large expired thread blocks the server"
+    return Finding(check, "warning", detail, "CONFIG SET lazyfree-lazy-expire yes")
+
+
+def _replicas(facts: Facts) -> Finding:
+    check = "replicas"
+    if "connected_slaves" not in facts:
+        return _unknown(check, "INFO", "the primary has a replica")
+    if facts.get("role") == "slave":
+        fix = "Use the primary's address, or a redis+sentinel:// URL."
+        return Finding(check, "problem", "this server is itself a replica", fix)
+    if replicas := facts["connected_slaves"]:
+        return Finding(check, "ok", count(replicas, "replica"))
+    fix = "Add a replica, and give the saver wait_replicas=1."
+    return Finding(check, "warning", "none: nothing takes over if this server fails", fix)

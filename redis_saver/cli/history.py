@@ -1,0 +1,124 @@
+"""`history`: a thread's checkpoints as a tree, without loading their state."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+
+from redis_saver._storage.records import CheckpointRecord
+from redis_saver.cli import output, stored
+from redis_saver.cli.decoding import PlainSerializer, UnreadableError, jsonable
+from redis_saver.cli.errors import no_such_thread
+from redis_saver.cli.options import DEFAULT_KEY_PREFIX, AsJson, KeyPrefix, ThreadId, Url, open_saver
+
+# A checkpoint id starts with its time and ends with random digits.
+_SHORT_ID = 8
+_TRIGGER = "branch:to:"
+
+
+@dataclass(frozen=True)
+class Step:
+    checkpoint_id: str
+    parent_id: str | None
+    namespace: str
+    created_at: str | None
+    next: list[str]
+    metadata: dict[str, Any] | None
+    """`None` if it cannot be read."""
+
+
+def history(
+    thread_id: ThreadId,
+    subgraphs: Annotated[
+        bool, typer.Option("--subgraphs", help="Include the checkpoints of subgraphs.")
+    ] = False,
+    as_json: AsJson = False,
+    url: Url = None,
+    key_prefix: KeyPrefix = DEFAULT_KEY_PREFIX,
+) -> None:
+    """Draw a thread's checkpoints and forks as a tree."""
+    with open_saver(url, key_prefix) as saver:
+        records = stored.records(saver, thread_id)
+    if not records:
+        raise no_such_thread(thread_id, key_prefix)
+    steps, notes = _steps([record for record in records if subgraphs or not record.ns])
+    if as_json:
+        output.say_json([vars(step) for step in steps])
+    else:
+        _print_trees(steps)
+    if left_out := len(records) - len(steps):
+        notes.append(f"Pass --subgraphs for {output.count(left_out, 'more checkpoint')}.")
+    for note in notes:
+        output.note(note)
+
+
+def _steps(records: Sequence[CheckpointRecord]) -> tuple[list[Step], list[str]]:
+    serializer, steps, notes = PlainSerializer(), [], set()
+    for record in records:
+        try:
+            metadata = jsonable(serializer.loads_typed(record.metadata))
+        except UnreadableError as error:
+            metadata = None
+            notes.add(f"Steps and sources are left out. {error}")
+        updated = record.bookkeeping.get("updated_channels") or ()
+        steps.append(
+            Step(
+                record.id,
+                record.parent_id,
+                record.ns,
+                record.bookkeeping.get("ts"),
+                [name.removeprefix(_TRIGGER) for name in updated if name.startswith(_TRIGGER)],
+                metadata if isinstance(metadata, dict) else None,
+            )
+        )
+    return steps, sorted(notes)
+
+
+def _print_trees(steps: Sequence[Step]) -> None:
+    by_namespace: dict[str, list[Step]] = {"": []}
+    for step in steps:
+        by_namespace.setdefault(step.namespace, []).append(step)
+    for namespace, own in by_namespace.items():
+        if namespace:
+            output.say()
+            output.say(output.styled(f"Subgraph {namespace}", "bold"))
+        rows = []
+        for lines, step in draw(own):
+            metadata = step.metadata or {}
+            label = output.styled(lines, "dim") + output.styled(step.checkpoint_id[-_SHORT_ID:])
+            if step is own[-1]:
+                label.append(" latest", "bold green")
+            number, source = (str(metadata.get(name, "?")) for name in ("step", "source"))
+            rows.append(
+                (label, number, source, output.moment(step.created_at), ", ".join(step.next))
+            )
+        output.table(("CHECKPOINT", ">STEP", "SOURCE", "TIME (UTC)", "NEXT"), rows, folding=4)
+
+
+def draw(steps: Sequence[Step]) -> Iterator[tuple[str, Step]]:
+    """Each step, given oldest first, with the lines to its left.
+
+    At a fork the branch that was written to last goes straight on, so the tree is as wide as
+    its forks are nested, not as it is long.
+    """
+    # A parent that was pruned, or stored later than its child, leaves the child a root.
+    newest: dict[str, int] = {}
+    children: dict[str | None, list[Step]] = defaultdict(list)
+    for position, step in enumerate(steps):
+        children[step.parent_id if step.parent_id in newest else None].append(step)
+        newest[step.checkpoint_id] = position
+    for step in reversed(steps):
+        branches = children[step.checkpoint_id]
+        branches.sort(key=lambda child: newest[child.checkpoint_id])
+        if branches:
+            newest[step.checkpoint_id] = newest[branches[-1].checkpoint_id]
+    roots = sorted(children[None], key=lambda root: newest[root.checkpoint_id], reverse=True)
+    waiting = [("○ ", "", root) for root in roots]
+    while waiting:
+        lines, indent, step = waiting.pop()
+        yield lines, step
+        if branches := children[step.checkpoint_id]:
+            waiting.append((f"{indent}● ", indent, branches[-1]))
+            waiting += [(f"{indent}├─● ", f"{indent}│ ", side) for side in branches[-2::-1]]

@@ -1,0 +1,102 @@
+"""`cancel` and `unlock`: stopping whoever holds a thread's lock."""
+
+import dataclasses
+from datetime import UTC, datetime
+from typing import Annotated
+
+import typer
+
+from redis_saver.cli import output, stored
+from redis_saver.cli.errors import CommandError, no_such_thread
+from redis_saver.cli.options import (
+    DEFAULT_KEY_PREFIX,
+    AsJson,
+    DryRun,
+    KeyPrefix,
+    ThreadId,
+    Url,
+    Yes,
+    open_saver,
+)
+from redis_saver.info import LockInfo
+from redis_saver.saver import RedisSaver
+
+
+def cancel(
+    thread_id: ThreadId,
+    rollback: Annotated[
+        bool, typer.Option("--rollback", help="Also undo what the run has stored.")
+    ] = False,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    as_json: AsJson = False,
+    url: Url = None,
+    key_prefix: KeyPrefix = DEFAULT_KEY_PREFIX,
+) -> None:
+    """Stop the run that holds a thread's lock."""
+    action, done = ("roll back", "Rolled back") if rollback else ("cancel", "Cancelled")
+    with open_saver(url, key_prefix) as saver:
+        holder = _holder(saver, key_prefix, thread_id)
+        if holder and not dry_run:
+            holder = _stop(saver, thread_id, holder, f"{action} the run", yes, rollback=rollback)
+    summary = f"Would {action} the run" if dry_run else f"{done} the run"
+    _report(summary, thread_id, holder, dry_run=dry_run, as_json=as_json)
+
+
+def unlock(
+    thread_id: ThreadId,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    as_json: AsJson = False,
+    url: Url = None,
+    key_prefix: KeyPrefix = DEFAULT_KEY_PREFIX,
+) -> None:
+    """Free a thread's lock, and say who held it."""
+    with open_saver(url, key_prefix) as saver:
+        holder = _holder(saver, key_prefix, thread_id)
+        if holder and not dry_run:
+            holder = _stop(saver, thread_id, holder, "free the lock", yes, rollback=False)
+    summary = "Would free the lock" if dry_run else "Freed the lock"
+    _report(summary, thread_id, holder, dry_run=dry_run, as_json=as_json)
+
+
+def describe_holder(lock: LockInfo) -> str:
+    held = output.span(datetime.now(UTC) - lock.since)
+    waiting = f", {lock.waiting} waiting" if lock.waiting else ""
+    return f"process {lock.pid} on {lock.host} (for {held}{waiting})"
+
+
+def _holder(saver: RedisSaver, key_prefix: str, thread_id: str) -> LockInfo | None:
+    holder = saver.lock_info(thread_id)
+    if holder is None and not stored.exists(saver, thread_id):
+        raise no_such_thread(thread_id, key_prefix)
+    return holder
+
+
+def _stop(
+    saver: RedisSaver, thread_id: str, holder: LockInfo, action: str, yes: bool, *, rollback: bool
+) -> LockInfo | None:
+    """Returns the holder if it was still there to stop."""
+    if not yes:
+        output.confirm(f"{action.capitalize()} of {describe_holder(holder)}?")
+        # An answer can take longer than a run.
+        current = saver.lock_info(thread_id)
+        if current is None:
+            return None
+        if current.fencing_token != holder.fencing_token:
+            raise CommandError(
+                f"The lock has since gone to {describe_holder(current)}. Nothing was changed."
+            )
+    return holder if saver.cancel(thread_id, rollback) else None
+
+
+def _report(
+    summary: str, thread_id: str, holder: LockInfo | None, *, dry_run: bool, as_json: bool
+) -> None:
+    if as_json:
+        held = dataclasses.asdict(holder) if holder else None
+        output.say_json({"dry_run": dry_run, "thread_id": thread_id, "holder": held})
+    elif holder:
+        output.say(f"{summary} of {describe_holder(holder)}.")
+    else:
+        output.say(f"Thread {thread_id!r} is not locked: there is nothing to stop.")

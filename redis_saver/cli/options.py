@@ -1,0 +1,61 @@
+"""The options that commands share, and the saver that they describe."""
+
+import re
+from datetime import timedelta
+from typing import Annotated, Any, Unpack
+
+import typer
+
+from redis_saver._options import SaverOptions
+from redis_saver.cli.errors import CommandError
+from redis_saver.saver import RedisSaver
+
+DEFAULT_KEY_PREFIX = "lg"
+# A person is waiting, and the likeliest reason for silence is a wrong address.
+_RETRY_SECONDS = 1.5
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_PART = r"(\d+(?:\.\d+)?)([smhdw])"
+_LONGEST = timedelta(days=100 * 365)
+
+
+def parse_duration(text: str) -> timedelta:
+    if not re.fullmatch(f"(?:{_PART})+", text):
+        raise typer.BadParameter(f"{text!r} is not a duration such as 90s, 1h30m, 30d or 2w.")
+    seconds = sum(float(number) * _UNITS[unit] for number, unit in re.findall(_PART, text))
+    if seconds > _LONGEST.total_seconds():
+        raise typer.BadParameter(f"{text!r} is more than 100 years.")
+    return timedelta(seconds=seconds)
+
+
+def duration_option(name: str, help: str) -> Any:
+    return typer.Option(name, parser=parse_duration, metavar="DURATION", help=help)
+
+
+Url = Annotated[
+    str | None, typer.Option("--url", envvar="REDIS_URL", metavar="URL", help="The Redis to use.")
+]
+KeyPrefix = Annotated[
+    str, typer.Option("--key-prefix", metavar="TEXT", help="The saver's prefix option.")
+]
+IdPrefix = Annotated[
+    str | None, typer.Option("--prefix", metavar="TEXT", help="The threads whose id starts so.")
+]
+ThreadId = Annotated[str, typer.Argument(metavar="THREAD", help="A thread's id.")]
+ThreadIds = Annotated[list[str] | None, typer.Argument(metavar="[THREAD]...", help="Thread ids.")]
+Ttl = Annotated[
+    timedelta | None, duration_option("--ttl", "Let the new threads expire after this idle time.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would happen; change nothing.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
+
+
+def require_url(url: str | None) -> str:
+    if not url:
+        raise CommandError("Say which Redis to use: pass --url or set REDIS_URL.")
+    return url
+
+
+def open_saver(url: str | None, key_prefix: str, **options: Unpack[SaverOptions]) -> RedisSaver:
+    options.update({"prefix": key_prefix, "retry_timeout": _RETRY_SECONDS})
+    return RedisSaver.from_conn_string(require_url(url), **options)

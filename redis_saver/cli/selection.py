@@ -1,0 +1,46 @@
+"""Choosing the threads that a command changes, and getting consent."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from redis_saver.cli import output, stored
+from redis_saver.cli.errors import CommandError, no_such_thread
+from redis_saver.saver import RedisSaver
+
+_NAMED_IN_A_QUESTION = 10
+
+
+def select(
+    saver: RedisSaver, key_prefix: str, thread_ids: list[str] | None, prefix: str | None
+) -> list[str]:
+    """The named threads, which must exist, or those with the prefix, or all."""
+    if thread_ids and prefix is not None:
+        raise CommandError("Give thread ids or --prefix, not both.")
+    if prefix == "":
+        # An unset shell variable must not select everything.
+        raise CommandError("--prefix must not be empty.")
+    if not thread_ids:
+        return stored.thread_ids(saver, prefix or "")
+    for thread_id in thread_ids:
+        if not stored.exists(saver, thread_id):
+            raise no_such_thread(thread_id, key_prefix)
+    return list(dict.fromkeys(thread_ids))
+
+
+def confirm(question: str, thread_ids: Sequence[str]) -> None:
+    lines = list(thread_ids[:_NAMED_IN_A_QUESTION])
+    if more := len(thread_ids) - len(lines):
+        lines.append(f"and {more:,} more")
+    output.confirm(question, lines)
+
+
+def report(
+    summary: str, thread_ids: Sequence[str], *, dry_run: bool, as_json: bool, **facts: Any
+) -> None:
+    """A dry run names every thread; a real one, for people, only sums up."""
+    if as_json:
+        output.say_json({"dry_run": dry_run, "threads": list(thread_ids), **facts})
+        return
+    for thread_id in thread_ids if dry_run else ():
+        print(output.safe(thread_id))
+    output.say(summary)
