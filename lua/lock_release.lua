@@ -42,7 +42,8 @@ end
 local note = find_note('token', req.token)
 if note then
   result.reason = note.reason
-  if not req.borrowed then note.ends = math.min(note.ends, now + REPLAY_WINDOW) end
+  local replays_end = now + math.min(REPLAY_WINDOW, horizon())
+  if not req.borrowed then note.ends = math.min(note.ends, replays_end) end
 elseif req.unsure and not mine and not req.borrowed then
   add_note(req.token, 'lost', now + req.lease)
 end

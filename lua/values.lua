@@ -2,5 +2,8 @@
 -- Status: ok, freed (pruning took a node since the caller learned of it).
 open_thread()
 local transcript = req.transcript and load(req.transcript)
-if not fetch_nodes(transcript and transcript.tip or req.refs) then return reply('freed') end
+for id in words(req.refs) do
+  if not visited[id] and call('HEXISTS', DATA, id) == 0 then return reply('freed') end
+end
+fetch_values(transcript and transcript.tip or req.refs)
 return reply_with_nodes({transcript = transcript or nil})

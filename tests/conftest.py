@@ -6,6 +6,7 @@ from redis_saver import AsyncRedisSaver, RedisSaver
 from tests.support.proxy import Proxy
 from tests.support.servers import RedisServer
 from tests.support.styles import Style
+from tests.support.workers import Workers
 
 
 @pytest.fixture(scope="session")
@@ -69,3 +70,10 @@ def blocking_saver(server, prefix):
     """For a test that has no call style to vary."""
     with RedisSaver.from_conn_string(server.url, prefix=prefix) as saver:
         yield saver
+
+
+@pytest.fixture
+def workers(server, prefix, style):
+    workers = Workers(server.url, prefix, style.is_async)
+    yield workers
+    workers.close()

@@ -4,15 +4,14 @@ local visited = {}
 for id in words(req.have) do visited[id] = true end
 
 -- Attaches the nodes under `refs`, apart from those that the caller has.
-local function fetch_nodes(refs)
-  local stack = {refs}
+local function fetch_values(refs)
+  local stack = {req.values and refs}
   while stack[1] do
     for id in words(table.remove(stack)) do
       local kind = string.sub(id, 1, 1)
       if not visited[id] and (kind == 'v' or kind == 'l') then
         visited[id] = true
-        local node = call('HGET', DATA, id)
-        if not node then return false end
+        local node = call('HGET', DATA, id) or corrupt('a value is missing')
         fetched_ids[#fetched_ids + 1] = id
         fetched_at[#fetched_at + 1] = attach(node)
         fetched_bytes = fetched_bytes + #node
@@ -20,11 +19,6 @@ local function fetch_nodes(refs)
       end
     end
   end
-  return true
-end
-
-local function fetch_values(refs)
-  if req.values and not fetch_nodes(refs) then corrupt('a value is missing') end
 end
 
 -- Batches of one task keep their order; `req.as_of` hides those of later revisions.

@@ -19,7 +19,7 @@ from redis_saver._storage.serializer import Serializer
 from redis_saver._storage.values import Values
 
 _FIRST_PAGE, _LARGEST_PAGE = 64, 512
-_NODES_PER_CALL = 1000
+_VALUES_PER_CALL = 1000
 
 
 def channel_history(
@@ -34,9 +34,9 @@ def channel_history(
     writes, seeds = yield from _walk(store, thread, ns, key, channels)
 
     run = runs.existing_run(settings, store, thread)
-    values = Values(serializer, run.memory if run else Memory())
+    memory = run.memory if run else store.cache.get(thread.id, serializer.reader)
     stored = [*seeds.values(), *(write.value for write in writes)]
-    loaded = yield from _load(store, thread, values, stored)
+    loaded = yield from _load(store, serializer, thread, memory, stored)
     history: dict[str, DeltaChannelHistory] = {channel: {"writes": []} for channel in channels}
     for channel, seed in zip(seeds, loaded, strict=False):
         history[channel]["seed"] = seed
@@ -75,13 +75,19 @@ def _walk(
     return writes[::-1], seeds
 
 
-def _load(store: Store, thread: Thread, values: Values, stored: list[list[Any]]) -> Op[list[Any]]:
-    loaded = []
-    for start in range(0, len(stored), _NODES_PER_CALL):
-        batch = stored[start : start + _NODES_PER_CALL]
-        request = {"refs": " ".join(node_id for value in batch for node_id in value[2:])}
-        page = yield from read_page(store, thread, request, {}, script="values")
+def _load(
+    store: Store, serializer: Serializer, thread: Thread, memory: Memory, stored: list[list[Any]]
+) -> Op[list[Any]]:
+    values, known = Values(serializer, memory), memory.replayed
+    loaded, replayed = [], {}
+    for start in range(0, len(stored), _VALUES_PER_CALL):
+        batch = stored[start : start + _VALUES_PER_CALL]
+        ids = [node_id for value in batch for node_id in value[2:]]
+        had = {node_id: known[node_id] for node_id in ids if node_id in known}
+        page = yield from read_page(store, thread, {"refs": " ".join(ids)}, had, script="values")
         if page.reply.status == "freed":
             raise refusal("pruned", thread.id)
         loaded += [page.load(values, value) for value in batch]
+        replayed.update({node_id: page.node(node_id) for node_id in ids})
+    memory.replayed = replayed
     return loaded

@@ -27,6 +27,8 @@ class Memory:
         self.latest: dict[str, Node] = {}
         """The values of the root checkpoint last read or written."""
         self.transcripts: dict[str, Node] = {}
+        self.replayed: dict[str, Node] = {}
+        """The values of the delta history last read, which the next snapshot will contain."""
         self.pending: deque[list[Node]] = deque(maxlen=16)
         """The values of recent writes, which a checkpoint is about to absorb."""
         self.size = 0
@@ -65,7 +67,8 @@ class Memory:
 
     def _trim(self, current: dict[str, Node]) -> None:
         """Forgets what the latest state does not contain."""
-        roots = [*current.values(), *self.latest.values(), *list(self.transcripts.values())]
+        roots = [*current.values(), *self.latest.values(), *self.replayed.values()]
+        roots += list(self.transcripts.values())
         live = list(walk([*roots, *(node for nodes in list(self.pending) for node in nodes)]))
         live_ids = {node.id for node in live}
         self.lists = {id: known for id, known in list(self.lists.items()) if id in live_ids}

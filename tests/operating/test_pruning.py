@@ -1,0 +1,95 @@
+import pytest
+from langgraph.checkpoint.base import empty_checkpoint
+from langgraph.types import Command
+
+from redis_saver import ConflictError, exclusive
+from tests.support.audit import audit
+from tests.support.graphs import CHANNEL_KINDS, ask, chain, config, reply, say, texts
+
+
+def note(_):
+    return {"note": "fixed size"}
+
+
+@pytest.mark.parametrize(("locked", "turns"), [(False, 500), (True, 100)])
+async def test_stored_bytes_level_off(make_saver, style, client, locked, turns):
+    saver = make_saver(keep_last=10)
+    graph = chain(saver, chain(None, chain(None, note)), chain(True, note))
+    graph = exclusive(graph) if locked else graph
+    sizes = []
+    for turn in range(turns if style.is_async else turns // 5):
+        await style(graph).invoke({"note": "in"}, config())
+        if turn >= 10:
+            sizes.append(saver.thread_info("t").bytes)
+    assert max(sizes) < 1.2 * min(sizes)
+    assert len(list(graph.get_state_history(config()))) == 10
+    audit(client, saver, "t")
+
+
+@pytest.mark.parametrize("kind", CHANNEL_KINDS)
+async def test_keep_last_1_keeps_a_paused_subgraph_until_it_has_finished(make_saver, style, kind):
+    saver = make_saver(keep_last=1)
+    graph = chain(saver, chain(None, reply, ask), kind=kind)
+    for turn in range(6):
+        await style(graph).invoke(say(f"q{turn}"), config())
+        assert saver.thread_info("t").checkpoints == 2
+        result = await style(graph).invoke(Command(resume=turn), config())
+        assert saver.thread_info("t").checkpoints == 1
+    assert texts(result) == [text for n in range(6) for text in (f"q{n}", f"re:q{n}", f"got:{n}")]
+
+
+async def test_a_delta_chain_survives_prune_and_copy_and_is_freed_at_a_snapshot(
+    saver, style, client
+):
+    graph = chain(saver, lambda _: {}, kind="delta")
+    for turn in range(30):
+        await style(graph).invoke(say(str(turn)), config())
+    await style(saver).prune(["t"])
+    await style(saver).copy_thread("t", "copy")
+    for thread in ("t", "copy"):
+        assert texts(graph.get_state(config(thread))) == [str(turn) for turn in range(30)]
+        assert len(list(saver.list(config(thread)))) == 1
+        assert audit(client, saver, thread)["c"] <= 3 * 7
+
+
+@pytest.mark.parametrize("kind", CHANNEL_KINDS)
+async def test_deleting_a_run_keeps_what_later_ones_need(saver, style, client, kind):
+    graph = chain(saver, kind=kind)
+    for text in "abc":
+        await style(graph).invoke(say(text), {**config(), "metadata": {"run_id": text}})
+    await style(saver).delete_for_runs(["b"])
+    assert {saved.metadata["run_id"] for saved in saver.list(config())} == {"a", "c"}
+    assert texts(graph.get_state(config()))[::2] == ["a", "b", "c"]
+    audit(client, saver, "t")
+    await style(saver).delete_for_runs(["c"])
+    assert texts(await style(graph).invoke(say("d"), config()))[::2] == ["a", "d"]
+
+
+@pytest.mark.parametrize("by_option", [False, True])
+async def test_a_long_history_is_pruned_to_the_end(make_saver, saver, style, client, by_option):
+    place = config()
+    for step in range(700):
+        stored = {**empty_checkpoint(), "channel_values": {"c": f"{step}" * 60}}
+        place = saver.put(place, stored, {}, {"c": 1})
+    if by_option:
+        await style(make_saver(keep_last=2)).put(place, empty_checkpoint(), {}, {})
+    else:
+        await style(saver).prune(["t"], keep_last=2)
+    fields = audit(client, saver, "t")
+    assert (fields["c"], fields["g"]) == (2, 0)
+
+
+async def test_a_replay_does_not_start_a_pruned_subgraph_from_nothing(make_saver, style):
+    graph = chain(make_saver(keep_last=4), chain(True, reply, note, note, note, note))
+    for text in "ab":
+        await style(graph).invoke(say(text), config())
+    before_subgraph = next(s for s in graph.get_state_history(config()) if s.next == ("n0",))
+    with pytest.raises(ConflictError, match="pruned"):
+        await style(graph).invoke(None, before_subgraph.config)
+
+
+async def test_wrong_arguments(saver, style):
+    with pytest.raises(ValueError, match="strategy"):
+        await style(saver).prune(["t"], strategy="oldest")
+    with pytest.raises(TypeError, match="list of ids"):
+        await style(saver).prune("thread", strategy="delete")
