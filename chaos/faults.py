@@ -26,8 +26,15 @@ class Scene:
     rng: random.Random
 
     def busy_worker(self) -> WorkerProcess:
-        busy = wait_for(lambda: [w for w in self.fleet.workers if w.is_ready and w.pending], 60)
-        return self.rng.choice(busy)
+        """One that is in the middle of a keyed turn, which a repeat will have to finish."""
+
+        def busy() -> list[WorkerProcess]:
+            ready = [worker for worker in self.fleet.workers if worker.is_ready]
+            return [w for w in ready if any(r.keyed for r in w.running.copy().values())]
+
+        draw = self.rng.random()
+        found = wait_for(busy, 60)
+        return found[int(draw * len(found))]
 
     def busy_slot(self) -> int:
         return self.setup.servers.slot_of(Thread(PREFIX, self.traffic.latest_thread).keys[0])
@@ -51,9 +58,9 @@ def pause_worker(scene: Scene) -> None:
 
 def drop_replies(scene: Scene) -> None:
     """One reply to each script that every locked turn changes something with."""
-    names = ("lock_acquire", "put", "put_writes", "lock_release")
-    drops = [scene.setup.proxy.drop_reply(_is_call_of(name)) for name in names]
-    wait_for(lambda: all(drop.triggered.is_set() for drop in drops), 60)
+    # In turn: the proxy loses one reply to a pipeline, however many of its commands match.
+    for name in ("lock_acquire", "put", "put_writes", "lock_release"):
+        wait_for(scene.setup.proxy.drop_reply(_is_call_of(name)).triggered.is_set, 60)
 
 
 def _is_call_of(name: str) -> Callable[[bytes], bool]:

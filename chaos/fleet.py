@@ -21,6 +21,8 @@ class WorkerProcess:
         self.settings = settings
         self.is_ready = self.was_killed = False
         self.pending: dict[str, Request] = {}
+        self.running: dict[str, Request] = {}
+        """The pending requests that have reached a node."""
         with errors.open("ab") as stderr:
             # If we die it ends with its input; if it is paused, its orphaned group gets SIGHUP.
             self.process = subprocess.Popen(
@@ -92,7 +94,10 @@ class Fleet:
             journal.append(self.journal, event)
             if event["event"] == "ready":
                 worker.is_ready = True
+            elif event["event"] == "running" and event["name"] in worker.pending:
+                worker.running[event["name"]] = worker.pending[event["name"]]
             elif event["event"] == "ended":
+                worker.running.pop(event["name"], None)
                 event["request"] = worker.pending.pop(event["name"])
         return events
 

@@ -22,6 +22,7 @@ class Traffic:
         self._rng = random.Random(f"{seed}/repeats")
         self._repeats: deque[Request] = deque()
         self._repeated: Counter[str] = Counter()
+        self._orphans: dict[str, str] = {}
 
     @property
     def is_idle(self) -> bool:
@@ -31,7 +32,7 @@ class Traffic:
         for worker in self._fleet.workers:
             has_room = worker.is_ready and len(worker.pending) < _REQUESTS_PER_WORKER
             if has_room and (self._repeats or with_new_requests):
-                request = self._repeats.popleft() if self._repeats else next(self._new)
+                request = self._repeats.popleft() if self._repeats else self._next_new()
                 self.latest_thread = request.thread
                 self._fleet.send(worker, request)
                 self._repeat(request, _NEEDLESS_REPEATS)
@@ -39,13 +40,22 @@ class Traffic:
             if event["event"] == "ended":
                 self._ended(event["request"], event["outcome"])
 
+    def _next_new(self) -> Request:
+        """Passes over the thread of a killed keyed request, or it could hardly ever be resumed."""
+        return next(r for r in self._new if r.thread not in self._orphans.values())
+
     def _ended(self, request: Request, outcome: str) -> None:
+        self._orphans.pop(request.id, None)
         if outcome == "acknowledged":
             self.acknowledged.add(request.id)
-        self._repeat(request, _NEEDLESS_REPEATS if request.id in self.acknowledged else 1)
+        chance = _NEEDLESS_REPEATS if request.id in self.acknowledged else 1
+        if self._repeat(request, chance) and outcome == "killed":
+            self._orphans[request.id] = request.thread
 
-    def _repeat(self, request: Request, chance: float) -> None:
+    def _repeat(self, request: Request, chance: float) -> bool:
         attempts = 1 + self._repeated[request.id]
-        if request.keyed and attempts < _MOST_ATTEMPTS and self._rng.random() < chance:
-            self._repeated[request.id] += 1
-            self._repeats.append(replace(request, attempt=attempts + 1))
+        if not request.keyed or attempts == _MOST_ATTEMPTS or self._rng.random() >= chance:
+            return False
+        self._repeated[request.id] += 1
+        self._repeats.append(replace(request, attempt=attempts + 1))
+        return True
