@@ -1,17 +1,26 @@
 """Sending commands through a blocking redis-py client."""
 
-import contextlib
 import threading
+import time
 from collections import defaultdict
 from typing import Any
 
 from redis import exceptions
 
-from redis_saver._io import wire
-from redis_saver._io.faults import FAULTS, is_server_fault
+from redis_saver._io import cluster, wire
+from redis_saver._io.faults import CLOSED_IN_USE, FAULTS, as_fault
 from redis_saver._io.requests import Command, Lane, Send
+from redis_saver._telemetry import logger
 
 _MOST_CONNECTIONS = 48
+
+
+class _Gates:
+    """The turns at one node's connections."""
+
+    def __init__(self, shares: wire.Shares) -> None:
+        self.lanes = {lane: threading.Semaphore(size) for lane, size in shares.lanes.items()}
+        self.shared = threading.Semaphore(shares.scarce) if shares.scarce else None
 
 
 class BlockingTransport:
@@ -20,82 +29,97 @@ class BlockingTransport:
     def __init__(self, client: Any, durability: wire.Durability) -> None:
         self.client = client
         self._durability = durability
-        self._is_cluster = hasattr(client, "nodes_manager")
-        self.lane_sizes = wire.lane_sizes(client, durability, _MOST_CONNECTIONS)
-        self._slots = {lane: threading.Semaphore(n) for lane, n in self.lane_sizes.items()}
+        self._is_cluster = cluster.is_cluster(client)
+        self._shares = wire.share_out(client, durability, _MOST_CONNECTIONS)
+        # By node, so that a silent shard holds up only its own threads.
+        self._gates: dict[str, _Gates] = defaultdict(lambda: _Gates(self._shares))
+        self._in_use: set[Any] = set()
+        self._closed = False
+        self._loading_map = threading.Lock()
+        self._map_loaded_at = 0.0
 
     def send(self, request: Send) -> list[Any]:
-        slot = self._slots[request.lane]
-        if not slot.acquire(timeout=wire.REPLY_TIMEOUT):
-            return [exceptions.TimeoutError("no connection came free")] * len(request.commands)
-        try:
-            if self._is_cluster:
-                return self._send_to_cluster(request)
-            replies = self._exchange(self.client.connection_pool, request.commands, request.lane)
-            return [wire.explain_redirect(reply) for reply in replies]
-        finally:
-            slot.release()
+        if self._is_cluster:
+            return self._send_to_cluster(request)
+        return self._take_turn("", self.client.connection_pool, request.commands, request.lane)
 
     def pubsub(self) -> Any:
-        # A plain PUBLISH reaches every node of a cluster.
         client = self.client
         if self._is_cluster:
-            client = client.get_redis_connection(client.get_random_node())
+            client = client.get_redis_connection(cluster.any_primary(client))
         return client.pubsub()
+
+    def close_client(self) -> None:
+        self._closed = True
+        # A renewal that was cut off would try again, and so connect again.
+        deadline = time.monotonic() + wire.CLOSE_TIMEOUT
+        while self._in_use and time.monotonic() < deadline:
+            time.sleep(0.005)
+        for client in wire.with_sentinels(self.client):
+            client.close()
 
     def _send_to_cluster(self, request: Send) -> list[Any]:
         commands = request.commands
         replies: list[Any] = [None] * len(commands)
-        by_pool: dict[Any, list[int]] = defaultdict(list)
-        for position, command in enumerate(commands):
-            try:
-                node = self.client.get_node_from_key(command.key)
-                by_pool[self.client.get_redis_connection(node).connection_pool].append(position)
-            except FAULTS as error:
-                replies[position] = error
-        for pool, positions in by_pool.items():
-            answers = self._exchange(pool, [commands[p] for p in positions], request.lane)
+        for name, (node, positions) in cluster.route(self.client, commands, replies).items():
+            pool = self.client.get_redis_connection(node).connection_pool
+            answers = self._take_turn(name, pool, [commands[p] for p in positions], request.lane)
             for position, answer in zip(positions, answers, strict=True):
                 replies[position] = answer
-        if rerouted := wire.first_rerouted(commands, replies):
-            # The command's own error is what the caller gets.
-            with contextlib.suppress(*FAULTS):
-                self.client.execute_command(*wire.PROBE, rerouted.key)
+        if cluster.map_is_stale(replies):
+            self._load_map()
         return replies
 
-    def _exchange(self, pool: Any, commands: list[Command], lane: Lane) -> list[Any]:
+    def _load_map(self) -> None:
+        if self._closed or time.monotonic() < self._map_loaded_at + cluster.MAP_INTERVAL:
+            return
+        if self._loading_map.acquire(blocking=False):
+            try:
+                self.client.nodes_manager.initialize()
+            except (*FAULTS, *CLOSED_IN_USE, RuntimeError) as error:
+                # The command's own error is what the caller gets.
+                logger.info("Could not load the cluster's slot map: %s", error)
+            finally:
+                self._map_loaded_at = time.monotonic()
+                self._loading_map.release()
+
+    def _take_turn(self, node: str, pool: Any, commands: list[Command], lane: Lane) -> list[Any]:
+        gates = self._gates[node]
+        if not gates.lanes[lane].acquire(timeout=wire.REPLY_TIMEOUT):
+            return [exceptions.TimeoutError("no connection came free")] * len(commands)
         try:
-            connection = pool.get_connection()
-        except FAULTS as error:
-            return [error] * len(commands)
+            if gates.shared is None:
+                return self._exchange(pool, commands, lane)
+            with gates.shared:
+                return self._exchange(pool, commands, lane)
+        except (*FAULTS, *CLOSED_IN_USE) as error:
+            return [as_fault(error)] * len(commands)
+        finally:
+            gates.lanes[lane].release()
+
+    def _exchange(self, pool: Any, commands: list[Command], lane: Lane) -> list[Any]:
+        lent = pool.get_connection()
+        # A client-side cache would answer with the reply to the user's last command.
+        connection = getattr(lent, "_conn", lent)
+        self._in_use.add(lent)
         reusable = False
         try:
-            packets: list[tuple[Any, ...]] = [command.args for command in commands]
-            if lane is Lane.DURABLE:
-                packets += self._durability.commands(connection.socket_timeout)
+            packets = self._durability.packets(commands, lane, connection.socket_timeout)
             connection.send_packed_command(wire.pack(packets))
-            replies = [_read_reply(connection) for _ in packets]
+            replies = [self._read_reply(connection) for _ in packets]
             replies = self._durability.confirm(replies, len(commands))
-            # A new connection finds the new primary after a failover.
-            reusable = not any(isinstance(r, Exception) and is_server_fault(r) for r in replies)
+            reusable = not self._closed and wire.is_sound(replies)
             return replies
-        except FAULTS as error:
-            return [error] * len(commands)
-        except (AttributeError, ValueError) as error:
-            # What redis-py raises when another thread closes the socket in a topology refresh.
-            closed = exceptions.ConnectionError("the connection was closed while in use")
-            closed.__cause__ = error
-            return [closed] * len(commands)
         finally:
+            self._in_use.discard(lent)
             if not reusable:
-                connection.disconnect()
-            pool.release(connection)
+                lent.disconnect()
+            pool.release(lent)
 
-
-def _read_reply(connection: Any) -> Any:
-    if connection.socket_timeout is None and not connection.can_read(wire.REPLY_TIMEOUT):
-        raise exceptions.TimeoutError("Redis did not reply")
-    try:
-        return connection.read_response(disable_decoding=True)
-    except exceptions.ResponseError as error:
-        return error
+    def _read_reply(self, connection: Any) -> Any:
+        if connection.socket_timeout is None and not connection.can_read(wire.REPLY_TIMEOUT):
+            raise exceptions.TimeoutError("Redis did not reply")
+        try:
+            return connection.read_response(disable_decoding=True)
+        except exceptions.ResponseError as error:
+            return error if self._is_cluster else wire.explain_redirect(error)

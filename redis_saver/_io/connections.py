@@ -1,38 +1,27 @@
 """Which client serves a call: by call style, by event loop and by process."""
 
 import asyncio
+import concurrent.futures
 import os
 import threading
-from collections.abc import AsyncGenerator
-from concurrent.futures import ThreadPoolExecutor
+import weakref
 from typing import Any
 
 import redis
 import redis.asyncio
 
-from redis_saver._io import wire
+from redis_saver._io import loops, wire
 from redis_saver._io.blocking import BlockingTransport
-from redis_saver._io.faults import FAULTS
+from redis_saver._io.faults import FAULTS, USE_A_URL, WrongContextError, as_fault
+from redis_saver._io.loops import running_loop as running_loop
 from redis_saver._io.pipelined import PipelinedTransport
 from redis_saver._io.requests import Lane, Send
 from redis_saver._io.urls import Target, address_of
 from redis_saver._io.wakeups import Wakeups
-from redis_saver.errors import RedisSaverError
 
-_USE_A_URL = "Build the saver with from_conn_string(url), which serves every call style."
+_MOST_THREADS = 64
 # What a child inherits is kept alive: collecting it would close the parent's sockets.
 _inherited: list[object] = []
-
-
-class WrongContextError(RedisSaverError, RuntimeError):
-    """The user's own async client cannot serve the call from where it was made."""
-
-
-def running_loop() -> asyncio.AbstractEventLoop | None:
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None
 
 
 class _Process:
@@ -44,8 +33,11 @@ class _Process:
         self.connecting = threading.Lock()
         self.blocking: BlockingTransport | None = None
         self.by_loop: dict[asyncio.AbstractEventLoop, PipelinedTransport] = {}
-        self.closers: dict[asyncio.AbstractEventLoop, AsyncGenerator[None, None]] = {}
-        self.executors: dict[Lane, ThreadPoolExecutor] = {}
+        self.executors: dict[Lane, concurrent.futures.ThreadPoolExecutor] = {}
+
+    def close_async_clients(self) -> None:
+        while self.by_loop and self.pid == os.getpid():
+            loops.close_soon(self.by_loop.popitem()[1])
 
 
 class Connections:
@@ -63,14 +55,20 @@ class Connections:
             raise TypeError(f"Expected a redis-py client or a URL, not {type(source).__name__}.")
         self.address = self._target.address if self._target else address_of(source)
         self.durability = durability
-        self._current = _Process(channel)
-        self._async_client_pid: int | None = None
+        self._current = self._new_process(channel)
+        self._async_client_is_taken = False
+
+    def _new_process(self, channel: str) -> _Process:
+        process = _Process(channel)
+        if self._target:
+            weakref.finalize(self, process.close_async_clients).atexit = False
+        return process
 
     @property
     def _process(self) -> _Process:
         if self._current.pid != os.getpid():
             _inherited.append(self._current)
-            self._current = _Process(self._current.wakeups.channel)
+            self._current = self._new_process(self._current.wakeups.channel)
         return self._current
 
     @property
@@ -79,17 +77,11 @@ class Connections:
 
     def send(self, request: Send) -> list[Any]:
         if self._async_client is not None:
-            transport = self._transport_of_other_thread()
-            sent = asyncio.run_coroutine_threadsafe(transport.send(request), transport.loop)
-            while True:
-                try:
-                    return sent.result(timeout=0.5)
-                except TimeoutError:
-                    self._transport_of_other_thread()
+            return self._send_through_loop(request)
         try:
             blocking = self._blocking()
         except FAULTS as error:
-            return [error] * len(request.commands)
+            return [as_fault(error)] * len(request.commands)
         return blocking.send(request)
 
     async def asend(self, request: Send) -> list[Any]:
@@ -100,13 +92,12 @@ class Connections:
         return await transport.send(request)
 
     def listen(self) -> None:
-        if self._async_client is None:
-            client = self._blocking_client
-            if client is None or wire.can_spare_listener(client):
-                self.wakeups.listen_in_thread(lambda: self._blocking().pubsub())
-        elif wire.can_spare_listener(self._async_client):
-            for loop in self._process.by_loop:
-                loop.call_soon_threadsafe(self.wakeups.listen_in_task, self._async_client.pubsub)
+        process, loop = self._process, running_loop()
+        if loop and (transport := process.by_loop.get(loop)):
+            if wire.can_spare_listener(transport.client):
+                process.wakeups.listen_in_task(transport.pubsub)
+        elif process.blocking and wire.can_spare_listener(process.blocking.client):
+            process.wakeups.listen_in_thread(process.blocking.pubsub)
 
     def close(self) -> None:
         """Closes the clients that the saver made. A later call makes new ones."""
@@ -114,75 +105,90 @@ class Connections:
         process.wakeups.stop()
         while process.executors:
             process.executors.popitem()[1].shutdown(wait=False)
-        if self._target and process.blocking:
-            client, process.blocking = process.blocking.client, None
-            sentinel = getattr(getattr(client, "connection_pool", None), "sentinel_manager", None)
-            for owned in (client, *(sentinel.sentinels if sentinel else ())):
-                owned.close()
-        # Dropping a closer makes its own loop finalise it.
-        process.closers.clear()
+        if self._target:
+            process.close_async_clients()
+            blocking, process.blocking = process.blocking, None
+            if blocking:
+                blocking.close_client()
 
     async def aclose(self) -> None:
-        await self.wakeups.astop()
-        if closer := self._process.closers.pop(asyncio.get_running_loop(), None):
-            await closer.aclose()
+        process = self._process
+        await process.wakeups.astop()
+        if self._target and (transport := process.by_loop.pop(asyncio.get_running_loop(), None)):
+            await loops.close(transport)
         self.close()
 
     def _blocking(self) -> BlockingTransport:
         process = self._process
         if transport := process.blocking:
             return transport
-        with process.connecting:
+        # A blocking cluster client connects as it is made.
+        if not process.connecting.acquire(timeout=wire.REPLY_TIMEOUT):
+            raise redis.TimeoutError("another call is still connecting")
+        try:
             if process.blocking is None:
                 target = self._target
                 client = target.client(is_async=False) if target else self._blocking_client
                 process.blocking = BlockingTransport(client, self.durability)
             return process.blocking
+        finally:
+            process.connecting.release()
 
-    def _executor(self, lane: Lane) -> ThreadPoolExecutor:
+    def _executor(self, lane: Lane) -> concurrent.futures.ThreadPoolExecutor:
         # Not the loop's own executor: blocking nodes can fill that one and starve a lease.
         executors = self._process.executors
         if lane not in executors:
-            executors[lane] = ThreadPoolExecutor(self._blocking().lane_sizes[lane], "redis-saver")
+            executors[lane] = concurrent.futures.ThreadPoolExecutor(_MOST_THREADS, "redis-saver")
         return executors[lane]
 
     async def _open(self, loop: asyncio.AbstractEventLoop) -> PipelinedTransport:
-        process = self._process
+        by_loop = self._process.by_loop
         if self._target is None:
-            if self._async_client_pid is not None:
-                raise WrongContextError(
-                    "An async redis-py client belongs to the event loop and process that first "
-                    f"used it, and this call comes from another. {_USE_A_URL}"
-                )
-            self._async_client_pid = process.pid
-            transport = PipelinedTransport(self._async_client, self.durability)
-            process.by_loop[loop] = transport
-            return transport
-        for ended in [old for old in list(process.by_loop) if old.is_closed()]:
-            process.by_loop.pop(ended, None)
-            process.closers.pop(ended, None)
+            if self._async_client_is_taken:
+                raise WrongContextError.other_loop()
+            self._async_client_is_taken = True
+            by_loop[loop] = PipelinedTransport(self._async_client, self.durability)
+            return by_loop[loop]
+        for ended in [old for old in list(by_loop) if old.is_closed()]:
+            by_loop.pop(ended, None)
         transport = PipelinedTransport(self._target.client(is_async=True), self.durability)
-        process.by_loop[loop] = transport
-        closer = process.closers[loop] = _close_with_loop(process.by_loop, transport)
-        await anext(closer)
+        by_loop[loop] = transport
+        await loops.close_with_loop(transport)
         return transport
 
+    def _send_through_loop(self, request: Send) -> list[Any]:
+        """A blocking call on the user's async client, whose loop runs in another thread."""
+        transport = self._transport_of_other_thread()
+        started = threading.Event()
+
+        async def send() -> list[Any]:
+            started.set()
+            return await transport.send(request)
+
+        sent = asyncio.run_coroutine_threadsafe(send(), transport.loop)
+        for _ in range(int(wire.REPLY_TIMEOUT / 0.1)):
+            if started.wait(0.1):
+                break
+            self._transport_of_other_thread()
+        else:
+            sent.cancel()
+            raise WrongContextError(
+                "The event loop of this saver's async redis-py client is blocked, perhaps waiting "
+                f"for this very call. {USE_A_URL}"
+            )
+        while True:
+            try:
+                return sent.result(timeout=0.5)
+            except TimeoutError:
+                self._transport_of_other_thread()
+            except concurrent.futures.CancelledError:
+                return [redis.ConnectionError("the event loop has ended")] * len(request.commands)
+
     def _transport_of_other_thread(self) -> PipelinedTransport:
-        for loop, transport in self._process.by_loop.items():
+        for loop, transport in list(self._process.by_loop.items()):
             if loop.is_running() and loop is not running_loop():
                 return transport
         raise WrongContextError(
             "This saver has an async redis-py client, which cannot serve a blocking call here. "
-            f"Use the async method (ainvoke, aget_state, ...). Or: {_USE_A_URL}"
+            f"Use the async method (ainvoke, aget_state, ...). Or: {USE_A_URL}"
         )
-
-
-async def _close_with_loop(
-    by_loop: dict[asyncio.AbstractEventLoop, PipelinedTransport], transport: PipelinedTransport
-) -> AsyncGenerator[None, None]:
-    """A loop finalises its async generators as it ends, which is the only notice it gives."""
-    try:
-        yield
-    finally:
-        by_loop.pop(transport.loop, None)
-        await transport.close_client()

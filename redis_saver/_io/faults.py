@@ -5,10 +5,15 @@ import ssl
 from collections.abc import Iterator
 
 from redis import exceptions
+from redis.asyncio.sentinel import MasterNotFoundError as AsyncMasterNotFoundError
+from redis.sentinel import MasterNotFoundError
 
 from redis_saver.errors import CorruptThreadError, RedisSaverError, StorageUnavailableError
 
 FAULTS = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
+# What redis-py raises when a socket is closed under its user, as loading a slot map can do.
+CLOSED_IN_USE = (AttributeError, ValueError)
+USE_A_URL = "Build the saver with from_conn_string(url), which serves every call style."
 
 _PASSING_TYPES = (
     exceptions.ConnectionError,
@@ -22,12 +27,45 @@ _PASSING_TYPES = (
     OSError,
 )
 # Redis 6.2 wraps an error that a script meets, so redis-py cannot give it its class.
-_PASSING_WORDS = re.compile(r"\b(READONLY|LOADING|BUSY|NOREPLICAS|MASTERDOWN|UNBLOCKED)\b")
+_PASSING_WORDS = re.compile(
+    r"\b(READONLY|LOADING|BUSY|NOREPLICAS|MASTERDOWN|UNBLOCKED|cannot be used with replica)\b"
+)
 _FROM_SCRIPT = re.compile(r"REDIS_SAVER_(CORRUPT|FORMAT) ([^;]*);")
 
 
 class NotDurableError(exceptions.TimeoutError):
     """Redis applied a write, but too few replicas or disks confirmed it in time."""
+
+
+class WrongContextError(RedisSaverError, RuntimeError):
+    """The user's own async client cannot serve the call from where it was made."""
+
+    @classmethod
+    def other_loop(cls) -> "WrongContextError":
+        return cls(
+            "An async redis-py client belongs to the event loop and process that first used it, "
+            f"and this call comes from another. {USE_A_URL}"
+        )
+
+
+def as_fault(error: Exception) -> Exception:
+    """What a client raised, made fit to judge and to show."""
+    for cause in _chain(error):
+        if isinstance(cause, MasterNotFoundError | AsyncMasterNotFoundError):
+            # Its text shows each Sentinel's client, in some releases with the password.
+            summary, _, details = str(cause).partition(" : ")
+            if kinds := sorted(set(re.findall(r" - (\w+Error)\(", details))):
+                summary += f" (Sentinels: {', '.join(kinds)})"
+            cause.args = (summary,)
+    fault: Exception
+    if isinstance(error, CLOSED_IN_USE) and not isinstance(error, FAULTS):
+        fault = exceptions.ConnectionError("the connection was closed while in use")
+    elif type(error) is TimeoutError:
+        fault = exceptions.TimeoutError("Redis did not reply")
+    else:
+        return error
+    fault.__cause__ = error
+    return fault
 
 
 def damaged(thread_id: str | None, what: str) -> CorruptThreadError:
@@ -69,24 +107,32 @@ def lasting(error: Exception, thread_id: str | None) -> RedisSaverError | None:
         )
     if "WRONGTYPE" in text:
         return damaged(thread_id, "a key has the wrong type")
+    if isinstance(error, RuntimeError) and "loop" in text:
+        return WrongContextError.other_loop()
     if any(map(_is_refused_login, _chain(error))):
-        advice = "Redis refused the login. Check the user name and password."
+        advice = (
+            "Redis refused the login. Check the user name and password; Sentinels take theirs "
+            "from sentinel_username and sentinel_password."
+        )
     elif any(isinstance(cause, ssl.SSLCertVerificationError) for cause in _chain(error)):
         advice = f"the server's certificate was not accepted ({text}). Check ssl_ca_certs."
     elif "Cluster mode is not enabled" in text:
-        advice = "the server is not part of a cluster. Use a redis:// URL."
+        advice = (
+            "the server is not part of a cluster, or this user may not run CLUSTER SLOTS. "
+            "For a single server use a redis:// URL."
+        )
     elif isinstance(error, exceptions.OutOfMemoryError) or "OOM command" in text:
         advice = (
             "Redis is at maxmemory and stored nothing of this call. "
             "Delete or prune threads, or raise maxmemory."
         )
-    elif "WAITAOF" in text.upper() and not isinstance(error, NotDurableError):
+    elif is_server_fault(error):
+        return None
+    elif "WAITAOF" in text.upper():
         advice = (
             f"wait_aof needs Redis 7.2 or later with appendonly yes ({text}). "
             "The write was applied but is not known to be on disk."
         )
-    elif is_server_fault(error):
-        return None
     else:
         advice = f"Redis refused the call ({text}). Run `redis-saver doctor` to check the set-up."
     return StorageUnavailableError(advice, thread_id)

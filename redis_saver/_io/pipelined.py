@@ -1,20 +1,21 @@
 """Sending commands through an asyncio redis-py client, all that are ready in one pipeline."""
 
 import asyncio
-import contextlib
+import time
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
 from redis import exceptions
-from redis.asyncio.cluster import PipelineCommand
 
-from redis_saver._io import wire
-from redis_saver._io.faults import FAULTS, is_server_fault
+from redis_saver._io import cluster, wire
+from redis_saver._io.faults import as_fault
 from redis_saver._io.requests import Command, Lane, Send
+from redis_saver._telemetry import logger
 
 _MOST_CONNECTIONS = 10
 _LONGEST_PIPELINE = 128
+_MAP_TIMEOUT = 30.0
 
 _Waiting = tuple[list[Command], "asyncio.Future[list[Any]]"]
 
@@ -23,7 +24,7 @@ _Waiting = tuple[list[Command], "asyncio.Future[list[Any]]"]
 class _Line:
     """The requests that wait for one lane of one node."""
 
-    node: Any
+    node: str
     lane: Lane
     free: int
     waiting: deque[_Waiting] = field(default_factory=deque)
@@ -38,44 +39,73 @@ class PipelinedTransport:
         self.client = client
         self.loop = asyncio.get_running_loop()
         self._durability = durability
-        self._is_cluster = hasattr(client, "nodes_manager")
-        self._lane_sizes = wire.lane_sizes(client, durability, _MOST_CONNECTIONS)
+        self._is_cluster = cluster.is_cluster(client)
+        self._shares = wire.share_out(client, durability, _MOST_CONNECTIONS)
         self._lines: dict[tuple[str, Lane], _Line] = {}
-        self._pumps: set[asyncio.Task[None]] = set()
+        self._shared_gates: dict[str, asyncio.Semaphore] = {}
+        self._pumps: dict[asyncio.Task[None], _Line] = {}
+        self._closed = False
+        self._loading_map: asyncio.Task[Exception | None] | None = None
+        self._map_loaded_at = 0.0
 
     async def send(self, request: Send) -> list[Any]:
         if not self._is_cluster:
-            return await self._enqueue(None, request.commands, request.lane)
+            return await self._enqueue("", request.commands, request.lane)
         commands = request.commands
-        try:
-            if not self.client.nodes_manager.slots_cache:
-                await self.client.initialize()
-            nodes = [self.client.get_node_from_key(command.key) for command in commands]
-        except FAULTS as error:
-            replies: list[Any] = [error] * len(commands)
-        else:
-            sent = [
-                self._enqueue(n, [c], request.lane) for n, c in zip(nodes, commands, strict=True)
-            ]
-            replies = [answers[0] for answers in await asyncio.gather(*sent)]
-        if rerouted := wire.first_rerouted(commands, replies):
+        if self.client.get_default_node() is None and (error := await self._load_map()):
+            return [error] * len(commands)
+        replies: list[Any] = [None] * len(commands)
+        sent = [
+            (positions, self._enqueue(name, [commands[p] for p in positions], request.lane))
+            for name, (_, positions) in cluster.route(self.client, commands, replies).items()
+        ]
+        for positions, answers in sent:
+            for position, answer in zip(positions, await answers, strict=True):
+                replies[position] = answer
+        is_due = time.monotonic() >= self._map_loaded_at + cluster.MAP_INTERVAL
+        if is_due and cluster.map_is_stale(replies) and (error := await self._load_map()):
             # The command's own error is what the caller gets.
-            with contextlib.suppress(*FAULTS):
-                async with asyncio.timeout(wire.REPLY_TIMEOUT):
-                    await self.client.execute_command(*wire.PROBE, rerouted.key)
+            logger.info("Could not load the cluster's slot map: %s", error)
         return replies
 
+    def pubsub(self) -> Any:
+        return cluster.async_pubsub(self.client) if self._is_cluster else self.client.pubsub()
+
     async def close_client(self) -> None:
-        sentinel = getattr(getattr(self.client, "connection_pool", None), "sentinel_manager", None)
-        for client in (self.client, *(sentinel.sentinels if sentinel else ())):
+        self._closed = True
+        # A renewal that was cut off would try again, and so connect again.
+        if self._pumps:
+            await asyncio.wait(self._pumps, timeout=wire.CLOSE_TIMEOUT)
+        if self._loading_map and self._loading_map.cancel():
+            await asyncio.wait([self._loading_map])
+        for client in wire.with_sentinels(self.client):
             await client.aclose()
 
-    def _enqueue(self, node: Any, commands: list[Command], lane: Lane) -> asyncio.Future[list[Any]]:
-        name = (node.name if node else "", lane)
-        line = self._lines.get(name)
+    async def _load_map(self) -> Exception | None:
+        """All who need the map share one attempt."""
+        if self._closed:
+            return exceptions.ConnectionError("the saver was closed")
+        task = self._loading_map
+        if task is None or task.done():
+            task = self._loading_map = self.loop.create_task(self._ask_for_map())
+        await asyncio.wait([task])
+        return _aborted() if task.cancelled() else task.result()
+
+    async def _ask_for_map(self) -> Exception | None:
+        is_first = self.client.get_default_node() is None
+        try:
+            async with asyncio.timeout(_MAP_TIMEOUT):
+                await (self.client if is_first else self.client.nodes_manager).initialize()
+        except Exception as error:
+            return as_fault(error)
+        finally:
+            self._map_loaded_at = time.monotonic()
+        return None
+
+    def _enqueue(self, node: str, commands: list[Command], lane: Lane) -> asyncio.Future[list[Any]]:
+        line = self._lines.get((node, lane))
         if line is None:
-            line = self._lines[name] = _Line(node, lane, self._lane_sizes[lane])
-        line.node = node
+            line = self._lines[node, lane] = _Line(node, lane, self._shares.lanes[lane])
         answer = self.loop.create_future()
         line.waiting.append((commands, answer))
         self._start_pump(line)
@@ -86,8 +116,16 @@ class PipelinedTransport:
             line.free -= 1
             line.has_taker = True
             pump = self.loop.create_task(self._pump(line))
-            self._pumps.add(pump)
-            pump.add_done_callback(self._pumps.discard)
+            self._pumps[pump] = line
+            pump.add_done_callback(self._end_pump)
+
+    def _end_pump(self, pump: asyncio.Task[None]) -> None:
+        # Not in the pump: a loop that ends may cancel it unstarted, with locks still to release.
+        line = self._pumps.pop(pump)
+        line.free += 1
+        if pump.cancelled():
+            line.has_taker = False
+        self._start_pump(line)
 
     async def _pump(self, line: _Line) -> None:
         line.has_taker = False
@@ -96,41 +134,39 @@ class PipelinedTransport:
             waiting = line.waiting.popleft()
             if not waiting[1].done():
                 batch.append(waiting)
+        if not batch:
+            return
         self._start_pump(line)
         commands = [command for commands, _ in batch for command in commands]
-        replies: list[Any] = [exceptions.ConnectionError("the call was aborted")] * len(commands)
+        replies: list[Any] | None = None
         try:
-            if commands:
+            if scarce := self._shares.scarce:
+                async with self._shared_gates.setdefault(line.node, asyncio.Semaphore(scarce)):
+                    replies = await self._exchange(line, commands)
+            else:
                 replies = await self._exchange(line, commands)
         except Exception as error:
-            replies = [error] * len(commands)
+            replies = [as_fault(error)] * len(commands)
         finally:
-            line.free += 1
+            if replies is None:
+                replies = [_aborted()] * len(commands)
             start = 0
             for own, answer in batch:
                 if not answer.done():
                     answer.set_result(replies[start : start + len(own)])
                 start += len(own)
-        self._start_pump(line)
 
     async def _exchange(self, line: _Line, commands: list[Command]) -> list[Any]:
-        source = line.node or self.client.connection_pool
-        socket_timeout = source.connection_kwargs.get("socket_timeout")
-        packets: list[tuple[Any, ...]] = [command.args for command in commands]
-        if line.lane is Lane.DURABLE:
-            packets += self._durability.commands(socket_timeout)
-        async with asyncio.timeout(None if socket_timeout else wire.REPLY_TIMEOUT):
-            if line.node is None:
-                return await self._exchange_with_pool(source, packets, len(commands))
-            queued = [
-                PipelineCommand(n, *args, NEVER_DECODE=True) for n, args in enumerate(packets)
-            ]
-            await line.node.execute_pipeline(queued)
-            return self._durability.confirm([command.result for command in queued], len(commands))
+        client = self.client
+        pool = cluster.NodePool(client, line.node) if line.node else client.connection_pool
+        socket_timeout = pool.connection_kwargs.get("socket_timeout")
+        packets = self._durability.packets(commands, line.lane, socket_timeout)
+        if socket_timeout:
+            return await self._exchange_with(pool, packets, len(commands))
+        async with asyncio.timeout(wire.REPLY_TIMEOUT):
+            return await self._exchange_with(pool, packets, len(commands))
 
-    async def _exchange_with_pool(
-        self, pool: Any, packets: list[tuple[Any, ...]], count: int
-    ) -> list[Any]:
+    async def _exchange_with(self, pool: Any, packets: list[wire.Packet], count: int) -> list[Any]:
         connection = await pool.get_connection()
         reusable = False
         try:
@@ -140,12 +176,17 @@ class PipelinedTransport:
                 try:
                     replies.append(await connection.read_response(disable_decoding=True))
                 except exceptions.ResponseError as error:
-                    replies.append(wire.explain_redirect(error))
+                    replies.append(error if self._is_cluster else wire.explain_redirect(error))
             replies = self._durability.confirm(replies, count)
-            # A new connection finds the new primary after a failover.
-            reusable = not any(isinstance(r, Exception) and is_server_fault(r) for r in replies)
+            reusable = not self._closed and wire.is_sound(replies)
             return replies
         finally:
-            if not reusable:
-                await connection.disconnect(nowait=True)
-            await pool.release(connection)
+            try:
+                if not reusable:
+                    await connection.disconnect(nowait=True)
+            finally:
+                await pool.release(connection)
+
+
+def _aborted() -> Exception:
+    return exceptions.ConnectionError("the call was aborted")

@@ -1,5 +1,6 @@
 """Turning a URL into redis-py clients. Errors never repeat the URL: it may hold a password."""
 
+import contextlib
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,22 +15,23 @@ _FORMS = (
     "redis://host:6379/0, rediss://..., unix:///path, redis+cluster://host:port[,host:port] "
     "or redis+sentinel://host:port[,host:port]/service[/db]"
 )
-_DEFAULTS = {"socket_timeout": 5.0, "socket_connect_timeout": 5.0, "max_connections": 50}
+# The transports limit themselves. A Sentinel pool can count connections that it has dropped.
+_DEFAULTS = {"socket_timeout": 5.0, "socket_connect_timeout": 5.0, "max_connections": 2**31}
 
 
 def _malformed(what: str) -> ValueError:
-    return ValueError(f"The Redis URL {what}. It should look like {_FORMS}.")
+    return ValueError(
+        f"The Redis URL {what}. It should look like {_FORMS}, with any password percent-encoded."
+    )
 
 
 def _host_and_port(text: str, default_port: int) -> tuple[str, int]:
-    try:
+    # Raised outside the handler: the first error would stay attached, and it quotes the URL.
+    with contextlib.suppress(ValueError):
         parts = urlsplit(f"//{text}")
-        host, port = parts.hostname, parts.port
-    except ValueError:
-        raise _malformed("has an invalid host or port") from None
-    if not host:
-        raise _malformed("names no host")
-    return host, port or default_port
+        if parts.hostname:
+            return parts.hostname, parts.port or default_port
+    raise _malformed("has no valid host and port")
 
 
 @dataclass(frozen=True)
@@ -53,11 +55,13 @@ class Target:
             raise _malformed("has no known scheme")
         topology = kind[2] or "standalone"
         location, _, query = rest.partition("?")
+        if "#" in rest or not all("=" in part for part in query.split("&") if part):
+            raise _malformed("has a stray ? or #")
         authority, _, path = location.partition("/")
         login, at, hosts = authority.rpartition("@")
         service, nodes = "", []
         if scheme == "unix":
-            if not path:
+            if not path or ":" in hosts:
                 raise _malformed("names no socket")
             address = f"/{path}"
         else:
@@ -92,10 +96,10 @@ class Target:
         return target
 
     def _check_settings(self) -> None:
-        try:
+        with contextlib.suppress(TypeError, ValueError, redis.RedisError):
             redis.ConnectionPool.from_url(self.node_url).make_connection()
-        except (TypeError, ValueError, redis.RedisError) as error:
-            raise _malformed(f"has a setting that redis-py does not take ({error})") from None
+            return
+        raise _malformed("has a setting after its ? that redis-py does not take")
 
     def client(self, *, is_async: bool) -> Any:
         """A client that does not retry by itself. A blocking cluster client connects at once."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import hiredis
 from redis.exceptions import AskError, ResponseError
@@ -10,10 +10,15 @@ from redis.exceptions import AskError, ResponseError
 from redis_saver._io.faults import NotDurableError, is_server_fault
 from redis_saver._io.requests import Command, Lane
 
-# Sent through the client's own routing, this makes it learn where a slot has gone.
-PROBE = ("EVAL", "return 1", 1)
 # For a client that has no socket timeout of its own.
 REPLY_TIMEOUT = 10.0
+CLOSE_TIMEOUT = 1.0
+# Longer than the gap between two syncs under `appendfsync everysec`.
+_LONGEST_WAIT = 2.0
+# The first DEL lets the SET pass on a full server.
+_TOUCH = "redis.call('DEL', KEYS[1]) redis.call('SET', KEYS[1], '') redis.call('DEL', KEYS[1])"
+
+Packet = tuple[Any, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,15 +29,18 @@ class Durability:
     def __bool__(self) -> bool:
         return self.aof or self.replicas > 0
 
-    def commands(self, socket_timeout: float | None) -> list[tuple[str | int, ...]]:
-        """These cover only what their own connection wrote, so they follow it directly."""
-        wait_ms = max(1, int(min(1.0, (socket_timeout or 2.0) / 2) * 1000))
-        commands: list[tuple[str | int, ...]] = []
-        if self.replicas:
-            commands.append(("WAIT", self.replicas, wait_ms))
-        if self.aof:
-            commands.append(("WAITAOF", 1, 0, wait_ms))
-        return commands
+    def packets(
+        self, commands: Sequence[Command], lane: Lane, socket_timeout: float | None
+    ) -> list[Packet]:
+        """The waits cover only what their own connection wrote, so they follow it directly."""
+        packets = [command.args for command in commands]
+        if lane is Lane.DURABLE:
+            wait_ms = max(1, int(min(_LONGEST_WAIT, (socket_timeout or REPLY_TIMEOUT) / 2) * 1000))
+            if self.replicas:
+                packets.append(("WAIT", self.replicas, wait_ms))
+            if self.aof:
+                packets.append(("WAITAOF", 1, 0, wait_ms))
+        return packets
 
     def confirm(self, replies: list[Any], count: int) -> list[Any]:
         """The first `count` replies, each replaced by an error if the waits fell short."""
@@ -49,7 +57,18 @@ class Durability:
         return [reply if isinstance(reply, Exception) else problem for reply in replies[:count]]
 
 
-def pool_limit(client: Any) -> int:
+def touch(key: str) -> Command:
+    """A write that leaves nothing, in `key`'s slot. A wait after it covers all earlier writes."""
+    return Command(("EVAL", _TOUCH, 1, f"{key}:touch"), key)
+
+
+class Shares(NamedTuple):
+    lanes: dict[Lane, int]
+    scarce: int | None
+    """The size of a pool that has no connection for each lane: the lanes take turns at it."""
+
+
+def _pool_limit(client: Any) -> int:
     pool = getattr(client, "connection_pool", None)
     if pool is not None:
         return int(pool.max_connections)
@@ -57,31 +76,35 @@ def pool_limit(client: Any) -> int:
 
 
 def can_spare_listener(client: Any) -> bool:
-    return pool_limit(client) >= 4 and hasattr(client, "pubsub")
+    return _pool_limit(client) >= 4
 
 
-def lane_sizes(client: Any, durability: Durability, most: int) -> dict[Lane, int]:
-    """Shares out the pool, so that a burst waits for a connection and leases always get one."""
-    room = min(pool_limit(client) - can_spare_listener(client), most)
+def share_out(client: Any, durability: Durability, most: int) -> Shares:
+    """Divides the pool, so that a burst waits for a connection and leases always get one."""
+    room = min(_pool_limit(client) - can_spare_listener(client), most)
     urgent = 2 if room >= 8 else 1
     durable = max(1, (room - urgent) // 2) if durability else 0
-    return {Lane.URGENT: urgent, Lane.DURABLE: durable, Lane.PLAIN: max(1, room - urgent - durable)}
+    plain = max(1, room - urgent - durable)
+    lanes = {Lane.URGENT: urgent, Lane.DURABLE: durable, Lane.PLAIN: plain}
+    return Shares(lanes, room if sum(lanes.values()) > room else None)
 
 
-def pack(commands: Sequence[tuple[Any, ...]]) -> list[bytes]:
-    return [b"".join(map(hiredis.pack_command, commands))]
+def with_sentinels(client: Any) -> list[Any]:
+    manager = getattr(getattr(client, "connection_pool", None), "sentinel_manager", None)
+    return [client, *(manager.sentinels if manager else ())]
 
 
-def first_rerouted(commands: Sequence[Command], replies: Sequence[Any]) -> Command | None:
-    """A command whose failure suggests that its slot is served elsewhere now."""
-    for command, reply in zip(commands, replies, strict=True):
-        if isinstance(reply, Exception) and is_server_fault(reply):
-            return command
-    return None
+def pack(packets: Sequence[Packet]) -> list[bytes]:
+    return [b"".join(map(hiredis.pack_command, packets))]
 
 
-def explain_redirect(reply: Any) -> Any:
+def is_sound(replies: Sequence[Any]) -> bool:
+    """If not, the connection is closed: a new one finds the new primary after a failover."""
+    return not any(isinstance(reply, Exception) and is_server_fault(reply) for reply in replies)
+
+
+def explain_redirect(error: ResponseError) -> ResponseError:
     """A redirect that reaches a standalone client will never pass."""
-    if isinstance(reply, AskError):
+    if isinstance(error, AskError):
         return ResponseError("the server is a cluster node: use a redis+cluster:// URL")
-    return reply
+    return error

@@ -1,5 +1,6 @@
 """A warning, once, about server settings under which threads can be lost."""
 
+from redis_saver._io.faults import is_server_fault
 from redis_saver._io.requests import Command, Op, Send
 from redis_saver._ops.store import Call, Store
 from redis_saver._storage.keys import index_keys
@@ -10,6 +11,9 @@ def warn_once(store: Store, key: str) -> Op[None]:
     """INFO may be denied, or leave fields out; then there is nothing to say."""
     store.server_checked = True
     answers = yield Send([Command(("INFO", part), key) for part in ("memory", "persistence")])
+    if any(isinstance(answer, Exception) and is_server_fault(answer) for answer in answers):
+        store.server_checked = False
+        return
     lines = b"\n".join(answer for answer in answers if isinstance(answer, bytes)).splitlines()
     info = dict(line.decode(errors="replace").split(":", 1) for line in lines if b":" in line)
     policy = info.get("maxmemory_policy", "noeviction")

@@ -14,7 +14,7 @@ from redis_saver._io import faults
 from redis_saver._io.connections import Connections
 from redis_saver._io.requests import Command, Lane, Op, Pause, Send
 from redis_saver._io.scripts import script
-from redis_saver._io.wire import Durability
+from redis_saver._io.wire import Durability, touch
 from redis_saver._options import Options
 from redis_saver._storage.keys import Thread
 from redis_saver._storage.memory import Cache
@@ -151,6 +151,21 @@ def _recover(calls: Sequence[Call], answers: list[Any], lane: Lane, deadline: fl
             telemetry.retries.add(len(faulty), {"operation": call.script})
             yield Pause(min(remaining, random.uniform(backoff / 2, backoff)))
             backoff, attempts = min(2 * backoff, _LONGEST_BACKOFF), attempts + 1
-        again = yield Send([_command(calls[n], with_source=n in unknown) for n in failed], lane)
+        again = yield from _resend(
+            [_command(calls[n], with_source=n in unknown) for n in failed], lane
+        )
         for n, answer in zip(failed, again, strict=True):
             answers[n] = answer
+
+
+def _resend(commands: list[Command], lane: Lane) -> Op[list[Any]]:
+    if lane is not Lane.DURABLE:
+        answers: list[Any] = yield Send(commands, lane)
+        return answers
+    # A replay may write nothing, and a wait covers only what its own connection has written.
+    answers = yield Send([*commands, *(touch(command.key) for command in commands)], lane)
+    pairs = zip(answers[: len(commands)], answers[len(commands) :], strict=True)
+    return [
+        touched if isinstance(touched, Exception) and not isinstance(answer, Exception) else answer
+        for answer, touched in pairs
+    ]

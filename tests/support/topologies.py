@@ -2,6 +2,7 @@
 
 import itertools
 from contextlib import ExitStack
+from urllib.parse import quote
 
 import redis
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS as SLOTS
@@ -206,7 +207,10 @@ class SentinelGroup(_Topology):
 
     @property
     def url(self):
-        return self._url("redis+sentinel", self.sentinels, f"/{self.service}")
+        url = self._url("redis+sentinel", self.sentinels, f"/{self.service}")
+        if not self.password:
+            return url
+        return f"{url}{'&' if self.tls else '?'}sentinel_password={quote(self.password, safe='')}"
 
     def client(self, **options):
         addresses = [(sentinel.host, sentinel.port) for sentinel in self.sentinels]

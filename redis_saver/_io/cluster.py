@@ -1,0 +1,87 @@
+"""Finding the node that serves a command.
+
+The client keeps the slot map, but does not route: it would retry beyond the saver's deadline,
+and send a WAIT to another node than its write.
+"""
+
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import redis.asyncio
+from redis import exceptions
+
+from redis_saver._io.faults import FAULTS, NotDurableError, is_server_fault
+from redis_saver._io.requests import Command
+
+# Old releases of redis-py drop healthy connections each time they load the map.
+MAP_INTERVAL = 0.2
+
+
+def is_cluster(client: Any) -> bool:
+    return hasattr(client, "nodes_manager")
+
+
+def route(
+    client: Any, commands: Sequence[Command], replies: list[Any]
+) -> dict[str, tuple[Any, list[int]]]:
+    """Each node with the positions of its commands. One that has no node gets its error."""
+    nodes, positions = {}, defaultdict(list)
+    for position, command in enumerate(commands):
+        try:
+            node = client.get_node_from_key(command.key)
+        except FAULTS as error:
+            replies[position] = error
+        else:
+            nodes[node.name] = node
+            positions[node.name].append(position)
+    return {name: (node, positions[name]) for name, node in nodes.items()}
+
+
+def map_is_stale(replies: Sequence[Any]) -> bool:
+    return any(isinstance(reply, Exception) and _points_elsewhere(reply) for reply in replies)
+
+
+def _points_elsewhere(error: Exception) -> bool:
+    # ASK is not followed: some of a thread's keys never exist, so the target would refuse too.
+    waits = type(error) in (exceptions.AskError, exceptions.TryAgainError, NotDurableError)
+    return not waits and is_server_fault(error)
+
+
+def any_primary(client: Any) -> Any:
+    """A plain PUBLISH reaches every node, so any of them will do for listening."""
+    return random.choice(client.get_primaries())
+
+
+class NodePool:
+    """Lends the connections of an async cluster node, as a standalone client's pool does."""
+
+    def __init__(self, client: Any, name: str) -> None:
+        self._client = client
+        self._node = client.get_node(node_name=name)
+        if self._node is None:
+            raise exceptions.ConnectionError(f"{name} has left the cluster")
+        self.connection_kwargs = self._node.connection_kwargs
+
+    async def get_connection(self) -> Any:
+        # It connects when it is first written to.
+        connection = self._node.acquire_connection()
+        if connection.is_connected and connection._reader.at_eof():
+            await connection.disconnect(nowait=True)
+        return connection
+
+    async def release(self, connection: Any) -> None:
+        node = self._node
+        if self._client.get_node(node_name=node.name) is not node:
+            await connection.disconnect(nowait=True)
+        # redis-py 6.0 has no `release`.
+        getattr(node, "release", node._free.append)(connection)
+
+
+def async_pubsub(client: Any) -> Any:
+    """The async cluster client has none before redis-py 8."""
+    node = any_primary(client)
+    settings = node.connection_kwargs
+    pool = redis.asyncio.ConnectionPool(connection_class=node.connection_class, **settings)
+    return redis.asyncio.client.PubSub(pool)
