@@ -5,7 +5,7 @@
 -- Status: ok, stopped, busy, conflict, gone, vanished, missing.
 open_thread()
 open_lock()
-local task = thread and load(req.task)
+local tasks, task = load_task(req.key, req.task)
 local taken = {}
 for _, batch in ipairs(task and task.batches or {}) do
   if batch.op == req.op then return already_applied() end
@@ -17,7 +17,7 @@ if refusal then return refusal end
 start_revision()
 
 local function adds_something()
-  if req.superseded and call('HEXISTS', DATA, req.key) == 0 and req.keep_last then
+  if req.superseded and req.keep_last and call('HEXISTS', DATA, req.key) == 0 then
     return false
   end
   for _, slot in ipairs(req.slots) do
@@ -45,8 +45,12 @@ end
 if adds_something() then
   store_nodes()
   retain(req.refs)
-  local tasks = load('W' .. req.key) or {}
-  if not task then
+  -- Starting the revision may have dropped what an earlier run left here.
+  if tasks and not loaded_sizes['W' .. req.key] then tasks, task = nil, nil end
+  if not tasks then
+    tasks = {first = req.task, batches = {}}
+    task = tasks
+  elseif not task then
     task = {previous = tasks.last, batches = {}}
     tasks.last = req.task
   end
@@ -54,11 +58,9 @@ if adds_something() then
     op = req.op, rev = thread.rev, slots = req.slots, refs = req.refs, body = ARGV[2],
     asks = req.asks, finishes = req.finishes, keyed = req.request and req.asks})
   task.batches = without_replaced(task.batches)
-  count_asking(tasks, task)
-  save(req.task, task)
-  save('W' .. req.key, tasks)
+  save_task(req.key, req.task, tasks, task)
   announce(req.key)
-  if req.key == thread.head then thread.asking = tasks.asking end
+  if req.key == thread.head then thread.asking = tasks.askers end
   local record = thread.undo and load(req.key)
   if record and rev_of(record.place .. req.key) <= thread.undo.floor then
     call('ZADD', ORDER, 0, '!w' .. req.key .. req.task)

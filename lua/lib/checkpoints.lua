@@ -30,13 +30,21 @@ local function children(node)
   return string.match(node, '^[^.]*')
 end
 
--- A checkpoint's tasks form a linked list, so that adding one costs the same at any length.
+-- A checkpoint's first task is stored as 'W<key>', which also starts a linked list of the
+-- others. So one task takes one field, and adding another costs the same at any length.
 local function each_task(key, visit)
   local tasks = load('W' .. key)
-  local name = tasks and tasks.last
+  if not tasks then return end
+  visit('W' .. key, tasks)
+  local name = tasks.last
   while name do
     local task = require_record(name)
     visit(name, task)
     name = task.previous
   end
+end
+
+local function load_task(key, name)
+  local tasks = load('W' .. key)
+  return tasks, tasks and (tasks.first == name and tasks or load(name))
 end

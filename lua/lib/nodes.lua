@@ -17,7 +17,6 @@ local function drop_writes(key)
     for _, batch in ipairs(task.batches) do release(batch.refs) end
     erase(name)
   end)
-  if loaded_sizes['W' .. key] then erase('W' .. key) end
 end
 
 local function release_now(id)

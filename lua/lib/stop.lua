@@ -4,15 +4,13 @@
 --   '!t<transcript> <last> <tip>' it appended to a transcript that stood there before
 
 local function undo_writes(key, name, floor)
-  local tasks, task, kept = load('W' .. key), load(name), {}
+  local kept, tasks, task = {}, load_task(key, name)
   if not task then return end
   for _, batch in ipairs(task.batches) do
     if batch.rev <= floor then kept[#kept + 1] = batch else release(batch.refs) end
   end
   task.batches = kept
-  count_asking(tasks, task)
-  save(name, task)
-  save('W' .. key, tasks)
+  save_task(key, name, tasks, task)
 end
 
 local function undo_transcript(entry)

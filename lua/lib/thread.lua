@@ -4,41 +4,6 @@ local NO_VERSION = '0'
 local STATUS_CODES = {idle = 0, waiting = 1, unfinished = 2}
 local LOCKED_CODE = 4
 
-local thread
-local loaded_sizes = {}
-
-local function load(name)
-  local sealed = call('HGET', DATA, name)
-  if not sealed then return nil end
-  loaded_sizes[name] = #name + #sealed
-  return unseal(name, sealed)
-end
-
-local function require_record(name)
-  return load(name) or corrupt('a record is missing')
-end
-
-local function save(name, record)
-  local sealed = seal(name, record)
-  thread.bytes = thread.bytes + #name + #sealed - (loaded_sizes[name] or 0)
-  loaded_sizes[name] = #name + #sealed
-  call('HSET', DATA, name, sealed)
-end
-
-local function erase(name)
-  thread.bytes = thread.bytes - #name - call('HSTRLEN', DATA, name)
-  loaded_sizes[name] = nil
-  call('HDEL', DATA, name)
-end
-
-local function members(prefix, limit)
-  return call('ZRANGEBYLEX', ORDER, '[' .. prefix, '(' .. prefix .. '\255', 'LIMIT', 0, limit)
-end
-
-local function remove_members(prefix)
-  call('ZREMRANGEBYLEX', ORDER, '[' .. prefix, '(' .. prefix .. '\255')
-end
-
 -- Sets `thread`, or leaves it nil if there is none. Counts and the index expose a lost part.
 local function open_thread()
   local found = call('HMGET', DATA, 'format', 'thread')
@@ -88,11 +53,11 @@ local function thread_status()
 end
 
 -- The score is the last write in 10 microsecond ticks, with the status in its low three bits.
+-- Returns whether the entry is new.
 local function index_thread(held_until)
   local code = STATUS_CODES[thread_status()] + (held_until and LOCKED_CODE or 0)
-  if call('ZADD', RECENT, int(thread.updated * 8 + code), req.id) == 1 then
-    call('ZADD', NAMES, 0, req.id)
-  end
+  return call('ZADD', RECENT, int(thread.updated * 8 + code), req.id) == 1
+    and call('ZADD', NAMES, 0, req.id)
 end
 
 -- Restarts the idle time. A locked thread lasts at least as long as its lease.

@@ -77,6 +77,7 @@ local function start_revision()
     local finals = (thread.finals or '') .. (thread.last_put or '')
     thread.finals = string.sub(finals, -PAST_WRITERS * KEY_LENGTH)
     thread.writer, thread.writer_since, thread.last_put = req.writer, thread.rev, nil
+    thread.renewed = nil
     drop_unfulfilled(PAGE)
     forget_old_requests()
   end
@@ -112,7 +113,11 @@ local function commit(more_to_trim)
     end)
   end
   local untidy = collect(PAGE + #req.nodes) or more_to_trim
+  -- A burst of one run's writes renews the expiry once, which saves a third of their commands.
+  local ttl = effective_ttl()
+  local is_fresh = thread.renewed and now - thread.renewed < math.min((ttl or DAY) / 1000, 20)
+  if not is_fresh then thread.renewed = now end
   save_thread()
-  renew_thread(held_until())
+  if not is_fresh or index_thread(held_until()) then renew_thread(held_until()) end
   return reply('ok', {rev = thread.rev, untidy = untidy or nil})
 end

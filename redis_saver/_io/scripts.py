@@ -6,7 +6,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
 
-_THREAD = ("base", "index", "thread")
+_THREAD = ("base", "index", "records", "thread")
 _READ = (*_THREAD, "lock", "checkpoints", "fetch")
 _CHANGE = (*_THREAD, "lock", "checkpoints", "nodes", "retention", "requests")
 _STOP = (*_CHANGE, "queue", "stop")

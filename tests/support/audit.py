@@ -15,8 +15,13 @@ for i = 1, #all, 2 do
   elseif kind == 'l' or kind == 'k' then refs = string.match(value, '^[^.]*')
   elseif kind ~= 'v' then
     local record = cmsgpack.unpack(string.sub(value, 9))
-    refs = table.concat({record.refs or '', record.links or '', record.tip or ''}, ' ')
-    for _, batch in ipairs(record.batches or {}) do refs = refs .. ' ' .. batch.refs end
+    if kind == 'c' then
+      refs = record[3] .. ' ' .. (record[7] or '')
+    elseif kind == 'w' or kind == 'W' then
+      for _, batch in ipairs(record[1]) do refs = refs .. ' ' .. batch[4] end
+    else
+      refs = record.refs or record.tip or ''
+    end
   end
   out[#out + 1] = {name, refs, #name + #value}
 end

@@ -1,0 +1,64 @@
+-- Reading and writing the fields of DATA and the members of ORDER, and counting their bytes.
+local thread
+local loaded_sizes = {}
+
+-- The numerous records are stored as arrays: their field names would outweigh their content.
+local TASK = {'batches', 'asking', 'previous', 'first', 'last', 'askers'}
+local BATCH = {'op', 'rev', 'slots', 'refs', 'body', 'finishes', 'asks', 'keyed'}
+local LAYOUTS = {
+  c = {'place', 'writer', 'refs', 'body', 'parent', 'unfinished', 'links', 'owner', 'hidden'},
+  w = TASK, W = TASK}
+
+local function to_row(layout, record)
+  local row = {}
+  for position = 1, #layout do row[position] = record[layout[position]] or false end
+  while row[#row] == false do row[#row] = nil end
+  if layout == TASK then
+    row[1] = {}
+    for position, batch in ipairs(record.batches) do row[1][position] = to_row(BATCH, batch) end
+  end
+  return row
+end
+
+local function from_row(layout, row)
+  local record = {}
+  for position = 1, #row do record[layout[position]] = row[position] or nil end
+  if layout == TASK then
+    for position, batch in ipairs(row[1]) do row[1][position] = from_row(BATCH, batch) end
+  end
+  return record
+end
+
+local function load(name)
+  local sealed = call('HGET', DATA, name)
+  if not sealed then return nil end
+  loaded_sizes[name] = #name + #sealed
+  local layout, record = LAYOUTS[string.sub(name, 1, 1)], unseal(name, sealed)
+  return layout and from_row(layout, record) or record
+end
+
+local function require_record(name)
+  return load(name) or corrupt('a record is missing')
+end
+
+local function save(name, record)
+  local layout = LAYOUTS[string.sub(name, 1, 1)]
+  local sealed = seal(name, layout and to_row(layout, record) or record)
+  thread.bytes = thread.bytes + #name + #sealed - (loaded_sizes[name] or 0)
+  loaded_sizes[name] = #name + #sealed
+  call('HSET', DATA, name, sealed)
+end
+
+local function erase(name)
+  thread.bytes = thread.bytes - #name - call('HSTRLEN', DATA, name)
+  loaded_sizes[name] = nil
+  call('HDEL', DATA, name)
+end
+
+local function members(prefix, limit)
+  return call('ZRANGEBYLEX', ORDER, '[' .. prefix, '(' .. prefix .. '\255', 'LIMIT', 0, limit)
+end
+
+local function remove_members(prefix)
+  call('ZREMRANGEBYLEX', ORDER, '[' .. prefix, '(' .. prefix .. '\255')
+end
