@@ -9,13 +9,17 @@ from dataclasses import dataclass
 from chaos.fleet import Fleet, WorkerProcess
 from chaos.setups import Setup
 from chaos.traffic import Traffic
-from chaos.workload import LEASE
+from chaos.workload import LEASE, Request
 from redis_saver._io.scripts import script
 from redis_saver._storage.keys import Thread
 from tests.support.servers import RedisServer
 from tests.support.waiting import wait_for
 
 PREFIX = "lg"
+
+
+def _is_resumable(request: Request) -> bool:
+    return request.keyed and request.durability != "exit"
 
 
 @dataclass
@@ -30,7 +34,7 @@ class Scene:
 
         def busy() -> list[WorkerProcess]:
             ready = [worker for worker in self.fleet.workers if worker.is_ready]
-            return [w for w in ready if any(r.keyed for r in w.running.copy().values())]
+            return [w for w in ready if any(map(_is_resumable, w.running.copy().values()))]
 
         draw = self.rng.random()
         found = wait_for(busy, 60)
