@@ -35,7 +35,7 @@ def acl_rule(key_prefix: str, topology: str) -> str:
     return " ".join([f"~{pattern}:*", f"&{pattern}:wake", *(f"+{c.lower()}" for c in commands)])
 
 
-def check_rights(client: Any, key: str, channel: str, rule: str) -> list[Finding]:
+def check_rights(client: Any, topology: str, key: str, channel: str, rule: str) -> list[Finding]:
     """`key` is unused, has the saver's prefix and belongs to the node of `client`."""
     errors: dict[str, ResponseError | None] = {}
     for probe in PROBES:
@@ -45,6 +45,8 @@ def check_rights(client: Any, key: str, channel: str, rule: str) -> list[Finding
         elif not _is_denied(errors[_UNDO]):
             errors[name] = _attempt(client, name, *arguments)
             _attempt(client, _UNDO, key, "f")
+    for name in ("COMMAND", "ASKING") if topology == "cluster" else ():
+        errors[name] = _attempt(client, name)
     findings = [_rights(errors, rule, may_wake=_may_wake(client, channel))]
     if (refusal := errors.get(_WRITE)) and not _is_denied(refusal):
         findings.append(Finding("writes", "problem", *_explain(refusal)))

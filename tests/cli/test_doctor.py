@@ -1,0 +1,147 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from redis_saver import RedisSaver, exclusive
+from redis_saver.cli.doctor.rights import COMMANDS, acl_rule
+from redis_saver.cli.doctor.settings import judge
+from tests.support.graphs import chain, config, say
+from tests.support.servers import DURABLE, RedisServer
+from tests.support.topologies import Cluster, SentinelGroup
+
+ROOT = Path(__file__).parents[2]
+SOUND = (*DURABLE, "--lazyfree-lazy-expire", "yes")
+
+
+@pytest.fixture
+def own():
+    with RedisServer(*SOUND) as server:
+        yield server
+
+
+@pytest.fixture
+def doctor(bare_cli):
+    """Gives each server's findings by check, having compared them with the exit status."""
+
+    def run(url):
+        result = bare_cli("doctor", "--json", "--url", url)
+        servers = [{f["check"]: f for f in s["findings"]} for s in result.json["servers"]]
+        failed = any(f["result"] == "problem" for found in servers for f in found.values())
+        assert result.status == failed == (not result.json["ok"])
+        return servers
+
+    return run
+
+
+def results(findings):
+    return {check: f["result"] for check, f in findings.items() if f["result"] != "ok"}
+
+
+def as_user(url, nodes, rule):
+    for node in nodes:
+        node.call("ACL", "SETUSER", "app", "reset", "resetchannels", "on", ">pw", *rule.split())
+    return url.replace("://", "://app:pw@")
+
+
+def test_a_sound_server_passes_and_is_left_empty(doctor, own):
+    (findings,) = doctor(own.url)
+    assert results(findings) == {"replicas": "warning"}
+    assert own.call("DBSIZE") == 0
+
+
+def test_the_fixes_that_it_gives_work(doctor, bare_cli):
+    with RedisServer("--maxmemory", "100mb", "--maxmemory-policy", "allkeys-lru") as server:
+        server.call("CONFIG", "SET", "lazyfree-lazy-expire", "no")
+        assert "2 problems, 2 warnings" in bare_cli("doctor", "--url", server.url).out
+        for finding in doctor(server.url)[0].values():
+            if (finding["fix"] or "").startswith("CONFIG"):
+                server.call(*finding["fix"].split())
+        assert results(doctor(server.url)[0]) == {"replicas": "warning"}
+
+
+def test_the_rule_is_enough_and_what_is_denied_is_unknown(doctor, own):
+    url = as_user(own.url, [own], acl_rule("lg", "standalone")).replace("/0", "/1")
+    unknown = ("version", "persistence", "eviction", "lazy expiry", "replicas")
+    assert results(doctor(url)[0]) == dict.fromkeys(unknown, "unknown")
+    with RedisSaver.from_conn_string(url, ttl=60, keep_last=2) as saver:
+        exclusive(chain(saver)).invoke(say("hi"), config())
+        saver.copy_thread("t", "copy")
+        assert saver.delete_threads("copy") == 1
+
+
+def test_each_missing_right_is_found(doctor, own):
+    for command in COMMANDS:
+        url = as_user(own.url, [own], f"~* &* +@all -{command}")
+        rights = doctor(url)[0]["rights"]
+        assert rights["result"] == "problem" and rights["detail"].endswith(f": {command}")
+    assert own.call("DBSIZE") == 0
+    for rule, result in (("~other:* &* +@all", "problem"), ("~* +@all", "warning")):
+        assert doctor(as_user(own.url, [own], rule))[0]["rights"]["result"] == result
+
+
+def test_it_checks_the_commands_that_the_scripts_use(client):
+    source = "".join(path.read_text() for path in (ROOT / "lua").rglob("*.lua"))
+    used = set(re.findall(r"'([A-Z]{3,})'", source)) & {n.upper() for n in client.command()}
+    assert used | {"EVAL", "EVALSHA"} == {*COMMANDS, "PUBLISH"}
+
+
+def test_the_manual_gives_the_same_rule():
+    manual = (ROOT / "docs" / "command-line.md").read_text().replace("\\\n", "")
+    assert acl_rule("lg", "standalone") in " ".join(manual.split())
+
+
+def test_a_server_that_refuses_writes(doctor, own):
+    own.call("CONFIG", "SET", "maxmemory", "1")
+    assert results(doctor(own.url)[0])["writes"] == "problem"
+
+
+@pytest.mark.parametrize(
+    ("facts", "check", "result"),
+    [
+        ({"redis_version": "6.0.16"}, "version", "problem"),
+        ({"redis_version": "10.0.0"}, "version", "ok"),
+        ({"aof_enabled": 0}, "persistence", "warning"),
+        ({"aof_enabled": 1, "aof_last_write_status": "err"}, "persistence", "problem"),
+        ({"aof_enabled": 1, "appendfsync": "no"}, "persistence", "warning"),
+        ({"maxmemory_policy": "volatile-lru", "maxmemory": 0}, "eviction", "warning"),
+        ({"maxmemory_policy": "volatile-lru"}, "eviction", "problem"),
+    ],
+)
+def test_judging(facts, check, result):
+    assert {finding.check: finding.result for finding in judge(facts)}[check] == result
+
+
+def test_sentinel(doctor):
+    with SentinelGroup(*SOUND) as group:
+        assert results(doctor(group.url)[0]) == {}
+        url = as_user(group.url, group.nodes, acl_rule("lg", "sentinel"))
+        assert doctor(url)[0]["rights"]["result"] == "ok"
+        found = results(doctor(group.replica().url)[0])
+        assert found == {"replicas": "problem", "writes": "problem"}
+
+
+def test_every_primary_of_a_cluster(doctor, bare_cli):
+    with Cluster(*SOUND) as cluster:
+        first, _, last = sorted(cluster.primaries(), key=lambda node: node.port)
+        last.call("CONFIG", "SET", "lazyfree-lazy-expire", "no")
+        assert [results(f) for f in doctor(cluster.url)] == [{}, {}, {"lazy expiry": "warning"}]
+        assert "redis+cluster://" in bare_cli("doctor", "--url", first.url).error
+
+        url = as_user(cluster.url, cluster.nodes, acl_rule("lg", "cluster"))
+        assert [found["rights"]["result"] for found in doctor(url)] == ["ok"] * 3
+        assert bare_cli("threads", "--url", url).status == 0
+
+        dead = cluster.owner_of(0)
+        cluster.replica_of(dead).kill()
+        dead.kill()
+        assert sorted("connection" in found for found in doctor(cluster.url)) == [
+            False,
+            False,
+            True,
+        ]
+
+
+def test_a_cluster_url_for_a_single_server(bare_cli, server):
+    url = server.url.replace("redis:", "redis+cluster:")
+    assert "not part of a cluster" in bare_cli("doctor", "--url", url).error
