@@ -105,8 +105,12 @@ class BlockingTransport:
         reusable = False
         try:
             packets = self._durability.packets(commands, lane, connection.socket_timeout)
+            if connection.socket_timeout is None:
+                connection._sock.settimeout(wire.REPLY_TIMEOUT)
             connection.send_packed_command(wire.pack(packets))
             replies = [self._read_reply(connection) for _ in packets]
+            if connection.socket_timeout is None:
+                connection._sock.settimeout(None)
             replies = self._durability.confirm(replies, len(commands))
             reusable = not self._closed and wire.is_sound(replies)
             return replies
@@ -117,8 +121,6 @@ class BlockingTransport:
             pool.release(lent)
 
     def _read_reply(self, connection: Any) -> Any:
-        if connection.socket_timeout is None and not connection.can_read(wire.REPLY_TIMEOUT):
-            raise exceptions.TimeoutError("Redis did not reply")
         try:
             return connection.read_response(disable_decoding=True)
         except exceptions.ResponseError as error:

@@ -52,9 +52,9 @@ def as_fault(error: Exception) -> Exception:
     """What a client raised, made fit to judge and to show."""
     for cause in _chain(error):
         if isinstance(cause, MasterNotFoundError | AsyncMasterNotFoundError):
-            # Its text shows each Sentinel's client, in some releases with the password.
+            # Its text lists every setting of each Sentinel's client.
             summary, _, details = str(cause).partition(" : ")
-            if kinds := sorted(set(re.findall(r" - (\w+Error)\(", details))):
+            if kinds := sorted(set(re.findall(r" - (?:\w+:)?(\w+Error)\b", details))):
                 summary += f" (Sentinels: {', '.join(kinds)})"
             cause.args = (summary,)
     fault: Exception

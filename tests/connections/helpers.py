@@ -1,0 +1,134 @@
+"""What the connection tests share."""
+
+import contextlib
+import inspect
+import itertools
+import traceback
+
+import redis
+import redis.asyncio
+
+from redis_saver._io.scripts import script
+from tests.support.certificates import certificates
+from tests.support.servers import RedisServer, UnixRedisServer
+from tests.support.styles import Style
+from tests.support.topologies import Cluster, SentinelGroup
+from tests.support.waiting import await_for, wait_for
+
+PASSWORD = "hunter2@/?#, x"
+TOPOLOGIES = ["standalone", "tls", "unix", "acl", "sentinel", "cluster"]
+# For a fault that takes seconds to stage: both styles go through the same one.
+STYLES = [Style("sync"), Style("async")]
+
+
+class RestrictedServer(RedisServer):
+    """`url` is that of the user in docs/durability.md, in database 3."""
+
+    RULES = "~test-* resetchannels +@all -@admin -@dangerous -@pubsub"
+
+    def __enter__(self):
+        super().__enter__()
+        self.call("ACL", "SETUSER", "app", "on", ">secret", *self.RULES.split())
+        return self
+
+    @property
+    def url(self):
+        return f"redis://app:secret@{self.address}/3"
+
+    def client(self, **options):
+        return redis.Redis.from_url(super().url, **options)
+
+
+class Pair:
+    """A primary and its replica behind one endpoint, as a managed service offers them."""
+
+    def __init__(self, primary, replica, endpoint):
+        self.primary, self.replica, self.endpoint = primary, replica, endpoint
+        self.url = endpoint.url
+        primary.call("CONFIG", "SET", "repl-diskless-sync", "no")
+        replica.call("REPLICAOF", primary.host, primary.port)
+        self.wait_until_in_sync()
+
+    def wait_until_in_sync(self):
+        with self.primary.client() as client:
+            wait_for(lambda: client.set("probe", 1) and client.wait(1, 100), 30)
+
+    def stop_replicating(self):
+        self.wait_until_in_sync()
+        self.replica.call("REPLICAOF", "NO", "ONE")
+
+    def fail_over(self):
+        self.primary.kill()
+        self.replica.call("REPLICAOF", "NO", "ONE")
+        self.endpoint.server = self.replica
+
+
+@contextlib.asynccontextmanager
+async def users_client(where, is_async, **options):
+    """A client made as an application would, with redis-py's own retries and defaults."""
+    library = redis.asyncio if is_async else redis
+    login = {"password": where.password}
+    if where.tls:
+        login |= {"ssl": True, "ssl_ca_certs": certificates().ca}
+    others = []
+    if isinstance(where, Cluster):
+        node = where.primaries()[0]
+        client = library.RedisCluster(host=node.host, port=node.port, **login, **options)
+    elif isinstance(where, SentinelGroup):
+        addresses = [(sentinel.host, sentinel.port) for sentinel in where.sentinels]
+        manager = library.Sentinel(addresses, sentinel_kwargs=login)
+        client, others = manager.master_for(where.service, **login, **options), manager.sentinels
+    elif isinstance(where, UnixRedisServer | RestrictedServer):
+        client = library.Redis.from_url(where.url, **options)
+    else:
+        client = library.Redis(host=where.host, port=where.port, **login, **options)
+    try:
+        yield client
+    finally:
+        for each in (client, *others):
+            await result(each.aclose() if is_async else each.close())
+
+
+async def result(value):
+    return await value if inspect.isawaitable(value) else value
+
+
+def with_settings(url, **settings):
+    query = "&".join(f"{name}={value}" for name, value in settings.items())
+    return f"{url}{'&' if '?' in url else '?'}{query}"
+
+
+def runs_script(name):
+    """For the proxy: whether a command runs this script, by its digest or its source."""
+    lua = script(name)
+    return lambda command: lua.sha.encode() in command or lua.source.encode() in command
+
+
+def keys_of(saver, thread_id):
+    return saver._store.thread(thread_id).keys
+
+
+def slot_of(saver, thread_id):
+    return Cluster.slot_of(keys_of(saver, thread_id)[0])
+
+
+def thread_on(cluster, node, saver, name="t"):
+    ids = (f"{name}{n}" for n in itertools.count())
+    return next(each for each in ids if cluster.owner_of(slot_of(saver, each)) is node)
+
+
+def turns(*said):
+    return [text for each in said for text in (each, f"re:{each}")]
+
+
+def everything_in(error):
+    """All that an error tracker could show, including a context that is only suppressed."""
+    text = ""
+    while error:
+        text += repr(error) + "".join(traceback.format_exception_only(error))
+        error = error.__cause__ or error.__context__
+    return text
+
+
+async def retrying(caplog, word=""):
+    await await_for(lambda: any("Retrying" in m and word in m for m in caplog.messages), 30)

@@ -1,0 +1,105 @@
+"""Call styles, event loops and processes."""
+
+import asyncio
+import subprocess
+import sys
+import threading
+
+import pytest
+import redis.asyncio
+
+from redis_saver import AsyncRedisSaver, RedisSaver, RedisSaverError, exclusive
+from redis_saver._io import wire
+from tests.support.graphs import chain, config, say, texts
+from tests.support.styles import in_thread
+
+from .helpers import turns, users_client
+
+GROUPS = ["standalone", "sentinel", "cluster"]
+
+
+@pytest.mark.parametrize("kind", [RedisSaver, AsyncRedisSaver])
+@pytest.mark.parametrize("name", GROUPS)
+def test_a_saver_from_a_url_serves_both_styles_and_several_loops(name, kind, topology, prefix):
+    with kind.from_conn_string(topology(name).url, prefix=prefix) as saver:
+        graph = exclusive(chain(saver))
+
+        async def mixed(text):
+            await graph.ainvoke(say(text), config())
+            return texts(graph.get_state(config()))
+
+        graph.invoke(say("1"), config())
+        assert asyncio.run(mixed("2")) == turns("1", "2")
+        assert asyncio.run(mixed("3")) == turns("1", "2", "3")
+
+
+async def test_two_loops_at_once(server, open_saver):
+    graph = exclusive(chain(open_saver(server.url)))
+    runs = [in_thread(asyncio.run, graph.ainvoke(say(str(n)), config())) for n in range(4)]
+    await asyncio.gather(graph.ainvoke(say("here"), config()), *runs)
+    assert len(texts(await graph.aget_state(config()))) == 10
+
+
+@pytest.mark.parametrize("name", GROUPS)
+async def test_a_blocking_client_serves_async_calls(name, topology, open_saver):
+    async with users_client(topology(name), False) as client, open_saver(client) as saver:
+        graph = exclusive(chain(saver))
+        await asyncio.gather(*(graph.ainvoke(say(str(n)), config()) for n in range(3)))
+        assert len(texts(graph.get_state(config()))) == 6
+
+
+async def test_an_async_client_serves_blocking_calls_from_other_threads_only(server, open_saver):
+    async with users_client(server, True) as client, open_saver(client) as saver:
+        graph = chain(saver)
+        await graph.ainvoke(say("1"), config())
+        assert texts(await in_thread(graph.invoke, say("2"), config())) == turns("1", "2")
+        with pytest.raises(RedisSaverError, match=r"async method.*from_conn_string"):
+            graph.get_state(config())
+        with pytest.raises(RedisSaverError, match=r"another.*from_conn_string"):
+            await in_thread(asyncio.run, graph.aget_state(config()))
+
+
+async def test_a_loop_that_waits_for_its_own_blocking_call(server, open_saver, monkeypatch):
+    async with users_client(server, True) as client, open_saver(client) as saver:
+        await saver.asetup()
+        monkeypatch.setattr(wire, "REPLY_TIMEOUT", 0.2)
+        done = threading.Event()
+
+        def call():
+            try:
+                saver.version("t")
+            finally:
+                done.set()
+
+        called = in_thread(call)
+        assert done.wait(30)
+        with pytest.raises(RedisSaverError, match="is blocked"):
+            await called
+
+
+def test_an_async_client_without_a_loop(server):
+    saver = AsyncRedisSaver(redis.asyncio.Redis.from_url(server.url))
+    with pytest.raises(RedisSaverError, match="from_conn_string"):
+        chain(saver).invoke(say("1"), config())
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_async_client_that_the_user_has_used_on_an_earlier_loop(server):
+    client = redis.asyncio.Redis.from_url(server.url)
+    asyncio.run(client.ping())
+    with pytest.raises(RedisSaverError, match=r"another.*from_conn_string"):
+        asyncio.run(AsyncRedisSaver(client).aversion("t"))
+
+
+@pytest.mark.parametrize("check", ["forks", "leaks"])
+def test_in_a_process_of_its_own(check, topology, prefix):
+    """A fork needs a process without stray threads; counting sockets needs a quiet one."""
+    urls = [topology(name).url for name in (*GROUPS, "tls")]
+    done = subprocess.run(
+        [sys.executable, "-W", "always::ResourceWarning", "-m", f"{__package__}.{check}"],
+        input="\n".join([prefix, *urls]),
+        capture_output=True,
+        text=True,
+        timeout=110,
+    )
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr

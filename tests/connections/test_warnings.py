@@ -1,0 +1,41 @@
+"""The one warning about a server that can lose threads."""
+
+import pytest
+
+from tests.support.graphs import chain, config, say
+from tests.support.servers import DURABLE
+
+EVICTING = ("--maxmemory", "1gb", "--maxmemory-policy", "volatile-lru")
+
+
+async def warnings_of(saver, style, caplog):
+    for name in "ab":
+        await style(chain(saver)).invoke(say("1"), config(name))
+    await style(saver).setup()
+    return [word for word in ("evict threads", "append-only") for m in caplog.messages if word in m]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (EVICTING, ["evict threads", "append-only"]),
+        ((*DURABLE, *EVICTING), ["evict threads"]),
+        ((*DURABLE, "--maxmemory-policy", "allkeys-lru"), []),
+    ],
+    ids=["both", "evicting", "no limit to evict at"],
+)
+async def test_each_is_given_once(arguments, expected, own_server, style, make_saver, caplog):
+    assert await warnings_of(make_saver(own_server(*arguments).url), style, caplog) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), [("cluster", ["append-only"]), ("sentinel", ["append-only"]), ("acl", [])]
+)
+async def test_where_the_server_lets_us_know(name, expected, topology, style, make_saver, caplog):
+    assert await warnings_of(make_saver(topology(name).url), style, caplog) == expected
+
+
+async def test_a_lost_reply_only_puts_it_off(proxy, style, make_saver, caplog):
+    fault = proxy.drop_reply(b"persistence")
+    assert await warnings_of(make_saver(proxy.url), style, caplog) == ["append-only"]
+    assert fault.triggered.is_set()
