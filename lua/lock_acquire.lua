@@ -20,9 +20,13 @@ local function give_up(status, fields)
   return reply(status, fields)
 end
 
+local function has_stored_input()
+  return record and (record.stage > 0 or record.answered)
+end
+
 -- A repeat is judged by its record: the first request has moved the thread by itself.
 local function unmet_condition(version)
-  if record and record.stage > 0 then return nil end
+  if has_stored_input() then return nil end
   if req.expected and req.expected ~= version and not (record and thread.request == name) then
     return give_up('moved')
   end
@@ -33,10 +37,14 @@ local mine = lock.holder and lock.holder.token == req.token
 if (mine or req.borrowed or find_note('token', req.token)) and not owns_lock() then
   return give_up('stopped', {reason = why_not_owner()})
 end
-local first_is_running = name and not mine and held_until() and lock.holder.request == name
+local first_is_running = name and not mine and (
+  (held_until() and lock.holder.request == name) or (lock.successor == name and successor()))
 if record and not first_is_running then
-  record.done = record.done or (record.stage == 2 and record.asked_at == record.result)
-  if record.done or record.cancelled or (record.stage > 0 and thread.request ~= name) then
+  local overtaken = has_stored_input() and thread.request ~= name
+  if overtaken and not record.cancelled and record.end_at == record.result then
+    record.done = true
+  end
+  if record.done or record.cancelled or overtaken then
     return give_up('repeat', {record = record})
   end
 end
@@ -51,6 +59,7 @@ if not mine then
     -- A full server must refuse the caller before the running turn is harmed.
     call('HSET', LOCK, 'lock', seal('lock', lock))
     cancel_successor()
+    lock.successor = name
     if held_until() then cancel_turn(req.on_busy == 'rollback') end
   end
   local first, first_ends = first_waiter()

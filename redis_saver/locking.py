@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import aclosing
 from typing import Any, ClassVar, TypeVar
 
-from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables import RunnableConfig, RunnableLambda
 from langgraph.pregel import Pregel
 from langgraph.types import StateSnapshot
 
@@ -80,12 +80,14 @@ class _Exclusive:
         call = Call.of(self, self._lock_options, config)
         if call is None:
             yield from plain.stream(self, input, config, **kw)
-        elif first := call.driver.run(call.begin(input, is_update=False, blocking=True)):
+        elif first := call.driver.run(call.begin(input, kw, blocking=True)):
             state = plain.get_state(self, call.config_as_first_left_it(first))
-            yield from self._repeat(call, state, kw)
+            chunks = self._repeat(call, state, kw)
+            _reporter(self, state).invoke(input, call.config)
+            yield from chunks
         else:
             yield from streams.guarded(
-                call, lambda: plain.stream(self, call.input, call.config, **call.arguments(kw))
+                call, lambda: plain.stream(self, call.input, call.config, **call.arguments)
             )
 
     async def astream(
@@ -95,38 +97,45 @@ class _Exclusive:
         call = Call.of(self, self._lock_options, config)
         if call is None:
             chunks = plain.astream(self, input, config, **kw)
-        elif first := await call.driver.arun(call.begin(input, is_update=False, blocking=False)):
+        elif first := await call.driver.arun(call.begin(input, kw, blocking=False)):
             state = await plain.aget_state(self, call.config_as_first_left_it(first))
-            for chunk in self._repeat(call, state, kw):
+            repeated = self._repeat(call, state, kw)
+            await _reporter(self, state).ainvoke(input, call.config)
+            for chunk in repeated:
                 yield chunk
             return
         else:
             chunks = streams.aguarded(
-                call, lambda: plain.astream(self, call.input, call.config, **call.arguments(kw))
+                call, lambda: plain.astream(self, call.input, call.config, **call.arguments)
             )
-        async with aclosing(chunks):
-            async for chunk in chunks:
+        async with aclosing(streams.Owned(chunks)) as owned:
+            async for chunk in owned:
                 yield chunk
 
     def bulk_update_state(self, config: RunnableConfig, supersteps: Sequence[Any]) -> Any:
         call = Call.of(self, self._lock_options, config)
         if call is None:
             return self._plain.bulk_update_state(self, config, supersteps)
-        if first := call.driver.run(call.begin(supersteps, is_update=True, blocking=True)):
+        if first := call.driver.run(call.begin(supersteps, None, blocking=True)):
             return call.driver.run(call.config_of_result(first))
-        with streams.holding(call):
+        with streams.Holding(call):
             return self._plain.bulk_update_state(self, call.config, supersteps)
 
     async def abulk_update_state(self, config: RunnableConfig, supersteps: Sequence[Any]) -> Any:
         call = Call.of(self, self._lock_options, config)
         if call is None:
             return await self._plain.abulk_update_state(self, config, supersteps)
-        if first := await call.driver.arun(call.begin(supersteps, is_update=True, blocking=False)):
+        if first := await call.driver.arun(call.begin(supersteps, None, blocking=False)):
             return await call.driver.arun(call.config_of_result(first))
-        async with streams.aholding(call):
+        async with streams.Holding(call):
             return await self._plain.abulk_update_state(self, call.config, supersteps)
 
     def _repeat(self, call: Call, state: StateSnapshot, arguments: dict[str, Any]) -> list[Any]:
         if state.created_at is None:
             raise call.result_gone()
         return repeats.chunks_of(self, state, arguments)
+
+
+def _reporter(graph: Any, state: StateSnapshot) -> RunnableLambda[Any, Any]:
+    """Runs in the graph's place for a repeat, so that callbacks and event streams see a result."""
+    return RunnableLambda(lambda _: state.values, name=graph.get_name())

@@ -17,6 +17,14 @@ local function forget_request(name)
   end
 end
 
+local function replace_request(name, record)
+  forget_request(name)
+  if record then
+    call('ZADD', ORDER, 0, request_member(name, record))
+    save(name, record)
+  end
+end
+
 local function forget_old_requests()
   local passed = '(=' .. string.format('%015d', now)
   for _, member in ipairs(call('ZRANGEBYLEX', ORDER, '[=', passed, 'LIMIT', 0, 16)) do
@@ -27,10 +35,8 @@ end
 -- Applies `change` to the record of `req.request` and restarts its window.
 local function update_request(change)
   local name = req.request.name
-  local record = live_request(name) or {input = req.request.input, stage = 0}
-  forget_request(name)
+  local record = live_request(name) or {input = req.request.input, stage = 0, start = thread.rev}
   change(record)
   record.ends, record.rev = now + req.request.window, thread.rev
-  call('ZADD', ORDER, 0, request_member(name, record))
-  save(name, record)
+  replace_request(name, record)
 end

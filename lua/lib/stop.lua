@@ -44,7 +44,7 @@ local function roll_back()
   end
   remove_members('!')
   drop_unfulfilled(-1)
-  if lock.holder.request then forget_request(lock.holder.request) end
+  if lock.holder.request then replace_request(lock.holder.request, undo.record) end
   thread.version, thread.request, thread.writer = undo.version, undo.request, req.op
   thread.undo = nil
   find_head()
@@ -64,9 +64,11 @@ end
 
 local function cancel_turn(undo)
   local name = lock.holder.request
+  -- A bare lock block may hold turns that have returned, so it is only stopped.
+  undo = undo and lock.holder.turn
   if undo and rollback_floor() then
     roll_back()
-  elseif live_request(name) then
+  elseif not undo and live_request(name) then
     local record = load(name)
     record.cancelled = true
     save(name, record)
@@ -78,10 +80,15 @@ local function cancel_turn(undo)
   end
 end
 
--- A caller that stopped a run and has not started yet is stopped in its turn.
-local function cancel_successor()
+-- The caller that stopped a run and has not started yet.
+local function successor()
   local token = first_waiter()
-  if not token or tonumber(call('ZSCORE', QUEUE, token)) ~= 0 then return false end
+  return token and tonumber(call('ZSCORE', QUEUE, token)) == 0 and token
+end
+
+local function cancel_successor()
+  local token = successor()
+  if not token then return false end
   add_note(token, 'cancelled', tonumber(call('HGET', LOCK, token)))
   leave_queue(token)
   wake(token)

@@ -71,7 +71,8 @@ local function start_revision()
   end
   if req.turn and not thread.undo then
     thread.undo = {
-      turn = req.turn, floor = thread.rev, version = thread.version, request = thread.request}
+      turn = req.turn, floor = thread.rev, version = thread.version, request = thread.request,
+      record = live_request(req.request and req.request.name)}
   end
   if thread.writer ~= req.writer then
     local finals = (thread.finals or '') .. (thread.last_put or '')
@@ -104,14 +105,24 @@ local function announce(key)
   if req.base and call('HEXISTS', DATA, key) == 0 then call('ZADD', ORDER, 0, '?' .. key) end
 end
 
-local function commit(more_to_trim)
-  if req.request then
-    update_request(function(record)
-      record.stage = math.max(record.stage, req.stage or 0)
-      record.result = req.result or record.result or thread.head
-      if req.asks and req.ns == '' then record.asked_at = req.key end
-    end)
+local function note_progress(record)
+  local progress = req.progress
+  record.stage = math.max(record.stage, progress.stage or 0)
+  record.stepped = record.stepped or progress.stepped
+  record.result = req.result or record.result or thread.head
+  for id in words(progress.answered) do
+    if not string.find(record.answered or '', id, 1, true) then
+      record.answered = (record.answered or '') .. ' ' .. id
+    end
   end
+  -- Where it may have come to its end, in case it is never told so.
+  if req.ns == '' and (req.asks or (req.result and not req.unfinished)) then
+    record.end_at = req.key
+  end
+end
+
+local function commit(more_to_trim)
+  if req.request then update_request(note_progress) end
   local untidy = collect(PAGE + #req.nodes) or more_to_trim
   -- A burst of one run's writes renews the expiry once, which saves a third of their commands.
   local ttl = effective_ttl()

@@ -1,5 +1,6 @@
 """One call of an exclusive graph: its options, its turn, and what it runs with."""
 
+import dataclasses
 import sys
 import time
 from collections.abc import Mapping
@@ -8,16 +9,14 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph._internal._config import ensure_config
-from langgraph.errors import GraphDrained
 from langgraph.runtime import RunControl
 from langgraph.types import Command
 
-from redis_saver._graph import repeats, runs
+from redis_saver._graph import repeats, resuming, runs
 from redis_saver._io.requests import Op
 from redis_saver._ops import leases, turns
 from redis_saver._ops.read import config_of, read_page
 from redis_saver._ops.state import Lease, Turn
-from redis_saver._ops.write import INPUT_CONSUMED
 from redis_saver._options import LockOptions, strategy
 from redis_saver.errors import (
     AlreadyCompletedError,
@@ -67,15 +66,25 @@ class Call:
     """`input` and `config` are what the graph is to be run with, once `begin` has returned."""
 
     def __init__(
-        self, saver: Saver, merged: RunnableConfig, config: RunnableConfig | None, turn: Turn
+        self,
+        graph: Any,
+        saver: Saver,
+        options: LockOptions,
+        config: RunnableConfig | None,
+        merged: RunnableConfig,
     ) -> None:
-        self.saver, self.turn, self.lease = saver, turn, turn.lease
-        self.driver = saver._driver
-        self._settings = merged["configurable"]
+        self._graph, self.saver, self.driver = graph, saver, saver._driver
+        self._settings = settings = merged["configurable"]
+        if settings.get("on_busy") is not None:
+            options = dataclasses.replace(options, on_busy=strategy(settings["on_busy"]))
+        self.options = options
+        thread = saver._store.thread(settings["thread_id"])
+        self.turn = turns.new_turn(saver._store, thread, options)
+        self.lease = self.turn.lease
         self.input: Any = None
-        self.config = _without_options(config, merged, turn)
+        self.config = _without_options(config, merged, self.turn)
+        self._arguments: Mapping[str, Any] = {}
         self._digest: str | None = None
-        self.options = turn.lease.options
 
     @classmethod
     def of(cls, graph: Any, options: LockOptions, config: RunnableConfig | None) -> "Call | None":
@@ -95,40 +104,56 @@ class Call:
         thread = saver._store.thread(thread_id)
         if runs.live_turn(settings, saver._store, thread):
             return None
-        if settings.get("on_busy") is not None:
-            on_busy = strategy(settings["on_busy"])
-            options = LockOptions(on_busy, options.timeout, options.lease_ms, options.max_hold_ms)
-        call = cls(saver, merged, config, turns.new_turn(saver._store, thread, options))
-        call.options = options
-        return call
+        return cls(graph, saver, options, config, merged)
 
-    def begin(self, input: Any, *, is_update: bool, blocking: bool) -> Op[Mapping[str, Any] | None]:
-        """Takes the lock, or returns the record of a finished request that this one repeats."""
+    def begin(
+        self, input: Any, arguments: Mapping[str, Any] | None, *, blocking: bool
+    ) -> Op[Mapping[str, Any] | None]:
+        """Takes the lock, or returns the record of a finished request that this one repeats.
+
+        `arguments` are those of a stream. An update has none.
+        """
+        is_update, self._arguments = arguments is None, arguments or {}
         turn, settings = self.turn, self._settings
         self.input = input
-        turn.is_update, turn.is_command = is_update, isinstance(input, Command)
+        turn.is_update = is_update
         conditions = {
             "expected": _text_option(settings, "expected_version"),
-            "must_exist": (turn.is_command and input.resume is not None) or None,
+            "must_exist": (isinstance(input, Command) and input.resume is not None) or None,
         }
         if key := _text_option(settings, "idempotency_key"):
             place = settings.get("checkpoint_ns") or "", settings.get("checkpoint_id")
             self._digest = repeats.digest(is_update, place, input)
             window = self.saver._store.options.idempotency_window_ms
             turn.request = repeats.keyed_request(key, self._digest, self.saver._serializer, window)
+            turn.progress = resuming.Progress(input)
         reply = yield from turns.begin(
             turn, self.options, conditions, self._check_input, blocking=blocking
         )
-        record: Mapping[str, Any] | None = reply.get("record")
         if reply.status == "repeat":
             return self._finished(reply["record"])
-        if record and not is_update:
-            self.input = repeats.input_to_resume(input, record["stage"])
-            if record["stage"] == INPUT_CONSUMED:
-                self.config["configurable"].update(checkpoint_id=None, checkpoint_map={})
-        elif record and record["stage"] == INPUT_CONSUMED:
-            yield from (turns.finish if len(input) == 1 else turns.abort)(turn)
-            return self._finished({**record, "done": len(input) == 1})
+        return (yield from self._resume(reply["record"])) if "record" in reply else None
+
+    def _resume(self, record: Mapping[str, Any]) -> Op[Mapping[str, Any] | None]:
+        turn, consumed = self.turn, record["stage"] == resuming.INPUT_CONSUMED
+        if turn.is_update and consumed and len(self.input) == 1:
+            yield from turns.finish(turn)
+            return record
+        if record.get("stepped") and (
+            turn.is_update or resuming.may_have_passed_a_breakpoint(self._graph, self._arguments)
+        ):
+            yield from turns.abort(turn)
+            raise ConflictError(
+                "the first request with this idempotency_key was cut short, and a bulk update or "
+                "a graph with interrupt_after cannot tell where. Read the state, and go on from "
+                "there with a new key.",
+                self.lease.thread.id,
+            )
+        assert turn.progress
+        names_checkpoint = bool(self._settings.get("checkpoint_id"))
+        self.input = turn.progress.resume(self.input, record, names_checkpoint=names_checkpoint)
+        if consumed:
+            self.config["configurable"].update(checkpoint_id=None, checkpoint_map={})
         return None
 
     def _check_input(self, record: Mapping[str, Any]) -> None:
@@ -174,7 +199,9 @@ class Call:
             self.lease.thread.id,
         )
 
-    def arguments(self, given: dict[str, Any]) -> dict[str, Any]:
+    @property
+    def arguments(self) -> dict[str, Any]:
+        given = self._arguments
         outer = getattr(self._settings.get(runs.RUNTIME), "control", None)
         return {**given, "control": _LeaseControl(self.lease, given.get("control") or outer)}
 
@@ -184,10 +211,6 @@ class Call:
 
     def confirm(self) -> Op[None]:
         return leases.renew(self.lease)
-
-    def explain(self, error: BaseException) -> BaseException:
-        loss = self.lease.loss
-        return loss if loss and isinstance(error, GraphDrained) else error
 
 
 def _without_options(

@@ -11,14 +11,14 @@ import ormsgpack
 from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.checkpoint.serde.types import INTERRUPT
-from langgraph.types import Command, StateSnapshot
+from langgraph.types import StateSnapshot
 from pydantic import BaseModel
 
 from redis_saver._ops.state import KeyedRequest
-from redis_saver._ops.write import COMMAND_STORED
 from redis_saver._storage import keys
 from redis_saver._storage.serializer import Serializer
 
+_ROLES = frozenset({"user", "human", "assistant", "ai", "system", "developer", "tool"})
 _FALLBACK = JsonPlusSerializer()
 
 
@@ -29,7 +29,7 @@ def _canonical(value: Any) -> Any:
     if isinstance(value, BaseMessage):
         return [type(value).__name__, _canonical(value.model_dump(exclude={"id"})), _target(value)]
     if isinstance(value, Mapping):
-        is_message = "content" in value and ("role" in value or "type" in value)
+        is_message = "content" in value and str(value.get("role", value.get("type"))) in _ROLES
         fields = [(k, v) for k, v in value.items() if not (is_message and k == "id")]
         return ("map", sorted(repr(_canonical(field)) for field in fields))
     if isinstance(value, list | tuple):
@@ -60,16 +60,6 @@ def keyed_request(key: str, input_digest: str, serializer: Serializer, window: i
 
 def first_digest(record: Mapping[str, Any], serializer: Serializer) -> str:
     return str(serializer.load(ormsgpack.unpackb(b64decode(record["input"]))))
-
-
-def input_to_resume(input: Any, stage: int) -> Any:
-    """What is left to send of a request whose first attempt died at `stage`."""
-    if stage == 0:
-        return input
-    if stage == COMMAND_STORED and isinstance(input, Command) and isinstance(input.resume, dict):
-        # Answers by interrupt id live in the config, so they were not stored with the rest.
-        return Command(resume=input.resume)
-    return None
 
 
 def chunks_of(graph: Any, state: StateSnapshot, arguments: Mapping[str, Any]) -> list[Any]:

@@ -2,45 +2,72 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Callable, Generator
-from typing import Any
+import sys
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from typing import Any, Self
+
+from langgraph.errors import GraphDrained
 
 from redis_saver._graph.calls import Call
+from redis_saver._io.requests import Op
 from redis_saver._ops import turns
 
 
-@contextlib.contextmanager
-def holding(call: Call) -> Generator[None, None, None]:
-    try:
-        yield
-    except BaseException as error:
-        call.driver.run(turns.abort(call.turn))
-        if (cause := call.explain(error)) is not error:
-            raise cause from None
-        raise
-    else:
-        call.driver.run(turns.finish(call.turn))
-    finally:
-        turns.forget_consumer()
+class Holding:
+    """Ends the call's turn on the way out, in either style."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._call.driver.run(self._end(error))
+
+    async def __aenter__(self) -> None:
+        pass
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        await self._call.driver.arun(self._end(error))
+
+    def _end(self, error: BaseException | None) -> Op[None]:
+        turn = self._call.turn
+        try:
+            yield from turns.finish(turn) if error is None else turns.abort(turn)
+        finally:
+            turns.forget_ended_streams()
+        if turn.lease.loss and isinstance(error, GraphDrained):
+            raise turn.lease.loss from None
 
 
-@contextlib.asynccontextmanager
-async def aholding(call: Call) -> AsyncGenerator[None, None]:
-    try:
-        yield
-    except BaseException as error:
-        await call.driver.arun(turns.abort(call.turn))
-        if (cause := call.explain(error)) is not error:
-            raise cause from None
-        raise
-    else:
-        await call.driver.arun(turns.finish(call.turn))
-    finally:
-        turns.forget_consumer()
+class Owned:
+    """An async generator that only its reader closes. An ending loop would close both at once."""
+
+    def __init__(self, chunks: AsyncGenerator[Any, None]) -> None:
+        self._chunks = chunks
+        self._started = False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def __anext__(self) -> Awaitable[Any]:
+        if self._started:
+            return anext(self._chunks)
+        # A generator takes the loop's hooks when it is first asked for a step.
+        self._started, hooks = True, sys.get_asyncgen_hooks()
+        sys.set_asyncgen_hooks(firstiter=None, finalizer=lambda _: None)
+        try:
+            return anext(self._chunks)
+        finally:
+            sys.set_asyncgen_hooks(*hooks)
+
+    async def aclose(self) -> None:
+        await self._chunks.aclose()
 
 
 def guarded(call: Call, start: Callable[[], Any]) -> Generator[Any, None, None]:
-    with holding(call), contextlib.closing(start()) as chunks:
+    with Holding(call), contextlib.closing(start()) as chunks:
         for chunk in chunks:
             turns.note_consumer(call.turn)
             yield chunk
@@ -54,7 +81,7 @@ class _Stopper:
     """Cancels an async run's nodes when its lease is lost, whether or not it is being read."""
 
     def __init__(self, call: Call, chunks: AsyncGenerator[Any, None]) -> None:
-        self._lease, self._chunks = call.lease, chunks
+        self._lease, self._chunks = call.lease, Owned(chunks)
         self._loop = asyncio.get_running_loop()
         self._reading: asyncio.Timeout | None = None
         self._closing: asyncio.Future[None] | None = None
@@ -94,7 +121,7 @@ class _Stopper:
 
 
 async def aguarded(call: Call, start: Callable[[], Any]) -> AsyncGenerator[Any, None]:
-    async with aholding(call), contextlib.aclosing(_Stopper(call, start())) as chunks:
+    async with Holding(call), contextlib.aclosing(_Stopper(call, start())) as chunks:
         while True:
             try:
                 chunk = await chunks.next()

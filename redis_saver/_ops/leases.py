@@ -53,8 +53,9 @@ def _turn_fields(turn: Turn | None) -> dict[str, Any]:
 
 def mark_lost(lease: Lease, reason: str) -> RedisSaverError:
     if lease.loss is None:
-        lease.loss = refusal(reason, lease.thread.id)
-        if not lease.released or reason != "lost":
+        outlived = lease.released and reason == "lost"
+        lease.loss = refusal("outlived" if outlived else reason, lease.thread.id)
+        if not outlived:
             telemetry.lost_leases.add(1, {"reason": reason})
             level = logger.warning if reason in ("lost", "max_hold") else logger.info
             level("%s", lease.loss)
@@ -111,8 +112,8 @@ def acquire(
     if outcome == "ok" and not borrowed:
         lease.fence = reply["fence"]
         lease.trusted_until = asked_at + options.lease_ms / 1000
-        if not blocking:
-            lease.loop = running_loop()
+        if loop := running_loop():
+            lease.loop = loop
             _held_on_loops.add(lease)
         yield Spawn(_keep_alive(lease, asked_at))
     elif outcome == "queue_full":
@@ -121,6 +122,8 @@ def acquire(
             "Try again later.",
             thread.id,
         )
+    elif outcome == "stopped" and borrowed:
+        raise mark_lost(lease, reply["reason"])
     elif outcome not in ("ok", "repeat"):
         raise refusal(reply.get("reason", outcome), thread.id)
     return reply
@@ -141,7 +144,8 @@ def _wait(lease: Lease, reply: Reply, started: float, *, blocking: bool) -> Op[N
     if remaining <= 0:
         raise ThreadBusyError(
             f"its lock was not free within {options.timeout:g} s. Try again later, raise timeout, "
-            "or see who holds it with lock_info().",
+            "or see who holds it with lock_info(). If that is a stream that waits for this call, "
+            "close it first.",
             thread.id,
         )
     yield Listen()

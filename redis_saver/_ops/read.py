@@ -164,6 +164,8 @@ def _load(
     key = keys.key_at(found["place"])
     if run:
         run.note_manifest(key, manifest)
+        if run.turn and run.turn.progress:
+            saved = run.turn.progress.adjust(saved, key, keys.revision_at(found["place"]))
     note_handed_out(store, key, record)
     if run and not record.ns:
         memory.pending.clear()

@@ -57,6 +57,11 @@ _REFUSALS: dict[str, tuple[type[RedisSaverError], str]] = {
         "this caller's lease ran out and it no longer holds the lock. Read the state before "
         "trying again; use a longer lease if the process can stall.",
     ),
+    "outlived": (
+        LeaseLostError,
+        "this call went on after the lock that it started under was given up. "
+        "Wait for it inside the saver.lock block, or start it outside.",
+    ),
     "max_hold": (
         LeaseLostError,
         "this caller held the lock for max_hold and had to give it up. Close streams that are "

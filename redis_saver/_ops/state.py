@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from redis_saver._graph.resuming import Progress
 from redis_saver._io.requests import Signal
 from redis_saver._ops.store import Store
 from redis_saver._options import LockOptions
@@ -61,8 +62,10 @@ class Turn:
     """The turn from whose node this call came."""
     id: str = field(default_factory=random_id)
     request: KeyedRequest | None = None
-    is_command: bool = False
+    progress: Progress | None = None
     is_update: bool = False
+    consumer: object = None
+    """The task or thread that last took a chunk of the turn's stream."""
     ended: bool = False
 
 

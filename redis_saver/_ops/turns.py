@@ -21,7 +21,7 @@ from redis_saver._storage.keys import Thread
 from redis_saver.errors import ThreadBusyError
 
 # The streams that a caller has open. A generator shares its consumer's context.
-_open_streams: contextvars.ContextVar[tuple[tuple[Turn, object], ...]] = contextvars.ContextVar(
+_open_streams: contextvars.ContextVar[tuple[Turn, ...]] = contextvars.ContextVar(
     "redis_saver_streams", default=()
 )
 
@@ -32,14 +32,15 @@ def _caller() -> object:
 
 def note_consumer(turn: Turn) -> None:
     """Called as a stream hands over a chunk, so that its consumer never waits for the stream."""
-    streams, entry = _open_streams.get(), (turn, _caller())
-    if entry not in streams:
-        _open_streams.set((*(s for s in streams if not s[0].ended and s[0] is not turn), entry))
+    turn.consumer = _caller()
+    if turn not in _open_streams.get():
+        forget_ended_streams()
+        _open_streams.set((*_open_streams.get(), turn))
 
 
-def forget_consumer() -> None:
+def forget_ended_streams() -> None:
     if streams := _open_streams.get():
-        _open_streams.set(tuple(stream for stream in streams if not stream[0].ended))
+        _open_streams.set(tuple(turn for turn in streams if not turn.ended))
 
 
 def calling_turn() -> Turn | None:
@@ -51,7 +52,7 @@ def calling_turn() -> Turn | None:
 def _own_turn(store: Store, thread: Thread) -> Turn | None:
     """A turn on this thread that cannot end before the caller's next call does."""
     turn = calling_turn()
-    candidates = [turn for turn, consumer in _open_streams.get() if consumer is _caller()]
+    candidates = [turn for turn in _open_streams.get() if turn.consumer is _caller()]
     while turn:
         candidates.append(turn)
         turn = turn.outer
@@ -75,10 +76,10 @@ def open_block(
 
 
 def close_block(lease: Lease) -> Op[None]:
-    if reason := (yield from leases.release(lease, finished=True)):
-        leases.mark_lost(lease, reason)
-    if lease.loss:
-        raise lease.loss
+    loss = lease.loss
+    reason = yield from leases.release(lease, finished=True)
+    if loss or reason:
+        raise loss or refusal(str(reason), lease.thread.id)
 
 
 def new_turn(store: Store, thread: Thread, options: LockOptions) -> Turn:
@@ -107,7 +108,7 @@ def begin(
     """Unless the reply is "ok", the turn is over."""
     try:
         if turn.borrowed:
-            yield from _wait_for_other_borrowers(turn, options)
+            yield from _wait_for_other_borrowers(turn, options, blocking=blocking)
         reply = yield from leases.acquire(
             turn.lease, turn, conditions, on_record, blocking=blocking
         )
@@ -119,10 +120,11 @@ def begin(
     return reply
 
 
-def _wait_for_other_borrowers(turn: Turn, options: LockOptions) -> Op[None]:
+def _wait_for_other_borrowers(turn: Turn, options: LockOptions, *, blocking: bool) -> Op[None]:
     """Tasks started inside one `saver.lock` block share its lease, and still take turns."""
     line, signal = turn.lease.borrowers, Signal()
-    deadline = time.monotonic() + (0 if options.on_busy == "reject" else options.timeout)
+    may_wait = options.on_busy != "reject" and not (blocking and running_loop())
+    deadline = time.monotonic() + (options.timeout if may_wait else 0)
     line.append((signal, turn))
     while line[0][1] is not turn:
         remaining = deadline - time.monotonic()
@@ -132,7 +134,7 @@ def _wait_for_other_borrowers(turn: Turn, options: LockOptions) -> Op[None]:
 
 
 def _leave(turn: Turn) -> None:
-    turn.ended = True
+    turn.ended, turn.consumer = True, None
     line = turn.lease.borrowers
     for entry in [entry for entry in line if entry[1] is turn]:
         line.remove(entry)

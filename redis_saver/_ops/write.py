@@ -25,9 +25,6 @@ from redis_saver._storage.records import CheckpointRecord, Manifest, pack_writes
 from redis_saver._storage.serializer import Serializer
 from redis_saver._storage.values import Kind, Value, Values
 
-# How far a request with an idempotency key has come, which decides how a repeat resumes it.
-COMMAND_STORED, INPUT_CONSUMED = 1, 2
-
 
 def put(
     store: Store,
@@ -202,11 +199,12 @@ class _Put:
         elif owner := steps.owning_checkpoint(self.ns, self.metadata):
             request["owner"] = keys.checkpoint_key(*owner)
         turn = self.run.turn
-        if turn and turn.request and (turn.is_update or not self.ns):
-            request["result"] = self.key
+        if turn and turn.progress:
+            is_result = turn.is_update or not self.ns
             # In exit mode an empty checkpoint can come before the one with the input.
-            if turn.is_update or self.checkpoint["channel_versions"]:
-                request["stage"] = INPUT_CONSUMED
+            has_input = turn.is_update or (is_result and bool(self.checkpoint["channel_versions"]))
+            request["progress"] = turn.progress.of_checkpoint(self.parent_key, has_input=has_input)
+            request["result"] = self.key if is_result else None
         return request
 
     def _note(self, manifest: Manifest, appends: Sequence[transcripts.Append]) -> None:
@@ -267,7 +265,8 @@ def _put_writes(
     nodes = commit.refs_of([value for _, _, value in slots])
     run.memory.pending.append(nodes)
     key = keys.checkpoint_key(*place)
-    asks, finishes = steps.task_outcome(task_id, [channel for _, channel, _ in slots])
+    channels = [channel for _, channel, _ in slots]
+    asks, finishes = steps.task_outcome(task_id, channels)
     request: dict[str, Any] = {
         "key": key,
         "ns": keys.namespace_key(place[0]),
@@ -279,9 +278,8 @@ def _put_writes(
         "finishes": finishes or None,
         "superseded": key in run.continued or None,
     }
-    if run.turn and run.turn.is_command:
-        is_command = task_id == steps.NULL_TASK_ID
-        request["stage"] = INPUT_CONSUMED if asks else COMMAND_STORED if is_command else None
+    if run.turn and run.turn.progress:
+        request["progress"] = run.turn.progress.of_writes(key, task_id, channels, finishes=finishes)
     about = {"namespace": place[0], "checkpoint_id": place[1], "writes": len(slots)}
     body = pack_writes(task_id, task_path, slots)
     yield from commit.send(run, "put_writes", request, body, nodes, about)

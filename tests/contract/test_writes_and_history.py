@@ -7,7 +7,7 @@ import uuid
 import pytest
 import zstandard
 from langchain_core.messages import AIMessage, ChatMessage, HumanMessage, ToolMessage
-from langgraph.checkpoint.base import empty_checkpoint
+from langgraph.checkpoint.base import BaseCheckpointSaver, empty_checkpoint
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
@@ -255,9 +255,9 @@ async def test_delta_history_takes_no_round_trip_per_ancestor(make_saver, proxy,
     asked = {"config": places[model], "channels": ["seeded", "bare", "unused"]}
     await style(saver).get_delta_channel_history(**asked)
     proxy.reset_counts()
-    assert await style(saver).get_delta_channel_history(**asked) == (
-        model.get_delta_channel_history(**asked)
-    )
+    # The base class walks the chain through get_tuple, which defines the result.
+    expected = BaseCheckpointSaver.get_delta_channel_history(model, **asked)
+    assert await style(saver).get_delta_channel_history(**asked) == expected
     assert proxy.round_trips <= 3
 
 
