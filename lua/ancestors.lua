@@ -2,6 +2,7 @@
 -- (default: the latest of `req.ns`) from parent to parent, hidden ones included.
 -- Status: ok, with `next` where the chain goes on.
 open_thread()
+req.writes = true
 local found, key = {}, req.key
 if thread and not key then
   local member = newest(req.ns, 1)[1]

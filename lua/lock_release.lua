@@ -1,6 +1,7 @@
 -- Ends the turn of `req.token` and gives up its lock, or its place in the line.
 -- req.borrowed   end the turn only: the lease is an outer block's
 -- req.unsure     a request for the lock may still be on its way: refuse it when it comes
+-- req.acked      the highest revision that the turn was told of
 -- req.finished   the turn ran to its end, which completes `req.request`
 -- Status: ok, with the `reason` if the holder had been stopped, and the namespaces that are
 -- due for trimming now that the turn cannot be rolled back.
@@ -12,9 +13,11 @@ run_even_when_full()
 if not pcall(open_thread) then thread = nil end
 local holder, result = lock.holder, {untrimmed = {}}
 local mine = holder and holder.token == req.token
+local is_behind = req.acked > (thread and thread.rev or 0)
+if req.finished and is_behind and not lock.deleted then result.reason = 'vanished' end
 
 if mine and not holder.stopped and thread then
-  local completes = req.finished and req.request
+  local completes = req.finished and not is_behind and req.request
   if completes then
     update_request(function(record)
       record.done, record.result = true, record.result or thread.head

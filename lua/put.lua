@@ -1,16 +1,18 @@
 -- Stores a checkpoint as the latest of its namespace. See lib/write.lua for the rest of `req`.
 -- req.key, req.ns, req.parent, req.owner   keys of it, its namespace, parent and owning checkpoint
 -- req.refs, req.links                      its values, and the delta chains that it needs
+-- req.needs                                the channels that it rebuilds from its parent
 -- req.transcripts                          appends: {name, was, tip, last, fork_id, fork_seq}
 -- Status: ok, stopped, busy, conflict, gone, vanished, missing, stale.
 open_thread()
 open_lock()
 local old = thread and load(req.key)
-if old and old.writer == req.writer then return already_applied() end
+if old and old.writer == req.writer then return already_applied(rev_of(old.place .. req.key)) end
 if thread and not old and req.base and string.find(thread.finals or '', req.key, 1, true) then
   -- The run's last checkpoint was stored, built on and trimmed while its reply was lost.
   return already_applied()
 end
+if old and old.hidden and old.needed then return reply('missing', {ids = {req.key}}) end
 
 local refusal = lock_refusal() or version_refusal()
 if refusal then return refusal end
@@ -22,9 +24,20 @@ for _, append in ipairs(req.transcripts or {}) do
 end
 refusal = missing_refusal(table.concat({req.refs, req.links or '', req.tips or ''}, ' '), created)
 if refusal then return refusal end
+local parent = req.needs and req.needs[1] and require_record(req.parent)
+local needed = parent and parent.needed or ''
+for _, channel in ipairs(req.needs or {}) do
+  if not string.find(needed, channel, 1, true) then needed = needed .. channel end
+end
+local needs_more = parent and needed ~= parent.needed
+if needs_more and parent.hidden then return reply('missing', {ids = {req.parent}}) end
 
 start_revision()
 store_nodes()
+if needs_more then
+  parent.needed = needed
+  save(req.parent, parent)
+end
 for _, append in ipairs(req.transcripts or {}) do
   local transcript = load(append.name)
   if not transcript then
@@ -42,7 +55,8 @@ end
 
 local record = {
   place = place(req.ns, thread.rev), writer = req.writer, parent = req.parent, owner = req.owner,
-  refs = req.refs, links = req.links, unfinished = req.unfinished, body = ARGV[2]}
+  refs = req.refs, links = req.links, unfinished = req.unfinished, body = ARGV[2],
+  needed = old and old.needed}
 retain(req.refs)
 retain(req.links)
 if old then

@@ -6,19 +6,23 @@
 open_thread()
 open_lock()
 local tasks, task = load_task(req.key, req.task)
-local taken = {}
 for _, batch in ipairs(task and task.batches or {}) do
-  if batch.op == req.op then return already_applied() end
-  for _, slot in ipairs(batch.slots) do taken[slot] = slot >= 0 end
+  if batch.op == req.op then return already_applied(batch.rev) end
 end
 
 local refusal = lock_refusal() or version_refusal() or missing_refusal(req.refs, {})
 if refusal then return refusal end
 start_revision()
+-- That may have dropped what an earlier run left here.
+if not loaded_sizes['W' .. req.key] then tasks, task = nil, nil end
 
 local function adds_something()
   if req.superseded and req.keep_last and call('HEXISTS', DATA, req.key) == 0 then
     return false
+  end
+  local taken = {}
+  for _, batch in ipairs(task and task.batches or {}) do
+    for _, slot in ipairs(batch.slots) do taken[slot] = slot >= 0 end
   end
   for _, slot in ipairs(req.slots) do
     if not taken[slot] then return true end
@@ -45,8 +49,6 @@ end
 if adds_something() then
   store_nodes()
   retain(req.refs)
-  -- Starting the revision may have dropped what an earlier run left here.
-  if tasks and not loaded_sizes['W' .. req.key] then tasks, task = nil, nil end
   if not tasks then
     tasks = {first = req.task, batches = {}}
     task = tasks

@@ -52,6 +52,7 @@ local function unseal(name, sealed)
   return cmsgpack.unpack(packed)
 end
 
+-- The ids in a list of references, each of which may end in '@<channel>'.
 local function words(text)
-  return string.gmatch(text or '', '%S+')
+  return string.gmatch(text or '', '([^ @]+)[^ ]*')
 end

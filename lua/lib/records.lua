@@ -6,7 +6,9 @@ local loaded_sizes = {}
 local TASK = {'batches', 'asking', 'previous', 'first', 'last', 'askers'}
 local BATCH = {'op', 'rev', 'slots', 'refs', 'body', 'finishes', 'asks', 'keyed'}
 local LAYOUTS = {
-  c = {'place', 'writer', 'refs', 'body', 'parent', 'unfinished', 'links', 'owner', 'hidden'},
+  c = {
+    'place', 'writer', 'refs', 'body', 'parent', 'unfinished', 'links', 'owner', 'needed',
+    'hidden'},
   w = TASK, W = TASK}
 
 local function to_row(layout, record)

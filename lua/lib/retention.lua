@@ -7,7 +7,17 @@ local function abandon_namespaces(key)
   if members('@' .. key, 1)[1] then call('ZADD', ORDER, 0, '-' .. key) end
 end
 
--- Takes a checkpoint out of the history. Its record stays while a delta chain refers to it.
+-- Releases the references of other channels than those in `needed`, and returns the rest.
+local function keep_only(refs, needed)
+  local kept = {}
+  for ref, channel in string.gmatch(refs, '([^ @]+(@[^ ]+))') do
+    if string.find(needed, channel, 1, true) then kept[#kept + 1] = ref else release(ref) end
+  end
+  return table.concat(kept, ' ')
+end
+
+-- Takes a checkpoint out of the history. While a delta chain refers to it, its record stays,
+-- with the values and writes of the channels that are rebuilt from it.
 local function hide(member)
   local key, ns = key_of(member), ns_of(member)
   local record = require_record(key)
@@ -16,6 +26,13 @@ local function hide(member)
   release(key)
   release(record.links)
   record.hidden, record.links = true, nil
+  if record.needed then
+    record.refs = keep_only(record.refs, record.needed)
+    each_task(key, function(name, task)
+      for _, batch in ipairs(task.batches) do batch.refs = keep_only(batch.refs, record.needed) end
+      save(name, task)
+    end)
+  end
   save(key, record)
   abandon_namespaces(key)
   if record.owner and not newest(ns, 1)[1] then

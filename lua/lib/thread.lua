@@ -57,13 +57,13 @@ end
 local function index_thread(held_until)
   local code = STATUS_CODES[thread_status()] + (held_until and LOCKED_CODE or 0)
   return call('ZADD', RECENT, int(thread.updated * 8 + code), req.id) == 1
-    and call('ZADD', NAMES, 0, req.id)
 end
 
 -- Restarts the idle time. A locked thread lasts at least as long as its lease.
 local function renew_thread(held_until)
   local ttl = effective_ttl()
   index_thread(held_until)
+  call('ZADD', NAMES, 0, req.id)
   if ttl then
     local deadline = int(math.max(now + ttl, held_until or 0))
     call('PEXPIREAT', DATA, deadline)

@@ -47,9 +47,9 @@ local function missing_refusal(refs, created)
 end
 
 -- WAIT covers a connection's own writes only, so a replay has to write something too.
-local function already_applied()
+local function already_applied(rev)
   call('HSET', DATA, 'format', FORMAT)
-  return reply('ok')
+  return reply('ok', {rev = rev, replayed = true})
 end
 
 local function start_revision()

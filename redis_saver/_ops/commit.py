@@ -9,8 +9,8 @@ from redis_saver._ops import retention
 from redis_saver._ops.leases import mark_lost
 from redis_saver._ops.refusals import refusal
 from redis_saver._ops.state import Run
+from redis_saver._ops.store import Reply
 from redis_saver._storage.nodes import Node, walk
-from redis_saver._storage.values import Value
 from redis_saver._telemetry import logger
 from redis_saver.errors import LimitExceededError, RedisSaverError
 
@@ -54,10 +54,6 @@ def check_size(run: Run, what: str, size: int) -> None:
         )
 
 
-def refs_of(values: Sequence[Value]) -> list[Node]:
-    return list({node.id: node for value in values for node in value.nodes}.values())
-
-
 def send(
     run: Run,
     script: str,
@@ -91,7 +87,7 @@ def send(
             node.stored = not node.payload
     status = reply.status
     if status == "ok":
-        _acknowledge(run, reply.get("rev"), nodes)
+        _acknowledge(run, reply, nodes)
         if reply.get("untidy"):
             yield from retention.tidy(store, run.thread, [request["ns"]])
     elif status in _REFUSED and script == "put_writes" and request["key"] in run.continued:
@@ -104,13 +100,14 @@ def send(
     return status
 
 
-def _acknowledge(run: Run, revision: int | None, nodes: Sequence[Node]) -> None:
+def _acknowledge(run: Run, reply: Reply, nodes: Sequence[Node]) -> None:
     for node in nodes:
         node.stored = True
-    if revision is None:
-        return
+    revision = reply.get("rev", 0)
     # Two writes with one revision were stored by two servers, and the first is gone.
-    if revision in run.acknowledged:
+    if revision in run.acknowledged and not reply.get("replayed"):
         raise refusal("vanished", run.thread.id)
     run.acknowledged.add(revision)
     run.highest_revision = max(run.highest_revision, revision)
+    if run.turn:
+        run.turn.highest_revision = run.highest_revision

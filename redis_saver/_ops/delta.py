@@ -1,7 +1,7 @@
 """The history of delta channels: the writes since the last snapshot, along the parent chain."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import DeltaChannelHistory
@@ -22,57 +22,87 @@ _FIRST_PAGE, _LARGEST_PAGE = 64, 512
 _VALUES_PER_CALL = 1000
 
 
+class _Ancestor(NamedTuple):
+    record: CheckpointRecord
+    writes: list[Write]
+
+
+class _Ancestors:
+    """Checkpoints by key, hidden ones included, read ahead in growing pages."""
+
+    def __init__(self, store: Store, thread: Thread, ns: str) -> None:
+        self._store, self._thread, self._ns = store, thread, ns
+        self._read: dict[str | None, _Ancestor | None] = {}
+        self._limit = _FIRST_PAGE
+
+    def get(self, key: str | None) -> Op[_Ancestor | None]:
+        """`None` as the key means the namespace's latest."""
+        if key not in self._read:
+            request = {"ns": keys.namespace_key(self._ns), "key": key, "limit": self._limit}
+            page = yield from read_page(self._store, self._thread, request, script="ancestors")
+            self._limit = min(4 * self._limit, _LARGEST_PAGE)
+            found = {
+                keys.key_at(each["place"]): _Ancestor(page.record(each), page.writes(each))
+                for each in page.found
+            }
+            self._read.update(found)
+            self._read[key] = next(iter(found.values()), None)
+        return self._read[key]
+
+    def history(self, record: CheckpointRecord, channel: str) -> Op[tuple[list[Write], Any]]:
+        """The writes to replay, oldest first, and the nearest stored value if there is one."""
+        writes: list[Write] = []
+        seen = {record.id}
+        while record.parent_id:
+            link = record.chains.get(channel)
+            key = link[1] if link else keys.checkpoint_key(self._ns, record.parent_id)
+            ancestor = yield from self.get(key)
+            if ancestor is None and link:
+                raise refusal("overtaken", self._thread.id)
+            if ancestor is None or ancestor.record.id in seen:
+                break
+            record = ancestor.record
+            seen.add(record.id)
+            writes += [write for write in reversed(ancestor.writes) if write.channel == channel]
+            if channel in record.values:
+                return writes[::-1], record.values[channel]
+        return writes[::-1], None
+
+
 def channel_history(
     store: Store, serializer: Serializer, config: RunnableConfig, channels: Sequence[str]
 ) -> Op[dict[str, DeltaChannelHistory]]:
+    history: dict[str, DeltaChannelHistory] = {channel: {"writes": []} for channel in channels}
     if not channels:
-        return {}
+        return history
     settings = runs.configurable(config)
     thread = store.thread(settings.get("thread_id"))
     ns, checkpoint_id = namespace_of(settings), settings.get("checkpoint_id")
     key = keys.checkpoint_key(ns, str(checkpoint_id)) if checkpoint_id else None
-    writes, seeds = yield from _walk(store, thread, ns, key, channels)
+    ancestors = _Ancestors(store, thread, ns)
+    target = yield from ancestors.get(key)
+    if target is None:
+        # If it was pruned under its reader, no history must not pass as an empty one.
+        if key in store.handed_out:
+            raise refusal("overtaken", thread.id)
+        return history
 
+    writes: list[Write] = []
+    seeds: dict[str, list[Any]] = {}
+    for channel in history:
+        own_writes, seed = yield from ancestors.history(target.record, channel)
+        writes += own_writes
+        if seed:
+            seeds[channel] = seed
     run = runs.existing_run(settings, store, thread)
     memory = run.memory if run else store.cache.get(thread.id, serializer.reader)
     stored = [*seeds.values(), *(write.value for write in writes)]
     loaded = yield from _load(store, serializer, thread, memory, stored)
-    history: dict[str, DeltaChannelHistory] = {channel: {"writes": []} for channel in channels}
     for channel, seed in zip(seeds, loaded, strict=False):
         history[channel]["seed"] = seed
     for write, value in zip(writes, loaded[len(seeds) :], strict=True):
         history[write.channel]["writes"].append((write.task_id, write.channel, value))
     return history
-
-
-def _walk(
-    store: Store, thread: Thread, ns: str, key: str | None, channels: Sequence[str]
-) -> Op[tuple[list[Write], dict[str, list[Any]]]]:
-    """The writes to replay, oldest first, and each channel's nearest stored value."""
-    remaining = set(channels)
-    writes: list[Write] = []
-    seeds: dict[str, list[Any]] = {}
-    child: CheckpointRecord | None = None
-    limit, start = _FIRST_PAGE, key
-    while True:
-        request = {"ns": keys.namespace_key(ns), "key": key, "limit": limit, "writes": True}
-        page = yield from read_page(store, thread, request, script="ancestors")
-        for found in page.found:
-            record = page.record(found)
-            if child is not None:
-                writes += [w for w in reversed(page.writes(found)) if w.channel in remaining]
-                seeds.update({name: record.values[name] for name in remaining & set(record.values)})
-                remaining -= seeds.keys()
-                if not remaining:
-                    return writes[::-1], seeds
-            child = record
-        if not (key := page.reply.get("next")):
-            break
-        limit = min(4 * limit, _LARGEST_PAGE)
-    # A chain that ends early was pruned under the reader. Half a history must not pass as whole.
-    if any(map(child.chains.get, remaining)) if child else start in store.handed_out:
-        raise refusal("pruned", thread.id)
-    return writes[::-1], seeds
 
 
 def _load(
@@ -86,8 +116,9 @@ def _load(
         had = {node_id: known[node_id] for node_id in ids if node_id in known}
         page = yield from read_page(store, thread, {"refs": " ".join(ids)}, had, script="values")
         if page.reply.status == "freed":
-            raise refusal("pruned", thread.id)
+            raise refusal("overtaken", thread.id)
         loaded += [page.load(values, value) for value in batch]
         replayed.update({node_id: page.node(node_id) for node_id in ids})
     memory.replayed = replayed
+    store.cache.keep(thread.id, serializer.reader, memory)
     return loaded

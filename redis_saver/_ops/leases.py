@@ -207,6 +207,7 @@ def release(
     request = _request(
         lease,
         finished=finished or None,
+        acked=turn.highest_revision if turn else 0,
         unsure=unsure or None,
         keep_last=store.options.keep_last,
         **_turn_fields(turn),

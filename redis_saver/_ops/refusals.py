@@ -28,6 +28,10 @@ _REFUSALS: dict[str, tuple[type[RedisSaverError], str]] = {
         "the checkpoint that this call needs is not stored; it may have been pruned. "
         "Read the history again, or leave out checkpoint_id to use the latest.",
     ),
+    "overtaken": (
+        ConflictError,
+        "the checkpoint was pruned while its state was being read. Read the thread again.",
+    ),
     "moved": (
         ConflictError,
         "it has changed since expected_version was read, so nothing ran. "

@@ -11,6 +11,7 @@ from redis_saver._ops.store import Store
 from redis_saver._options import Duration, milliseconds, whole_number
 from redis_saver._storage.keys import Thread, random_id
 from redis_saver._storage.serializer import Serializer
+from redis_saver.errors import CorruptThreadError
 
 _KEYS_PER_CALL = 256
 GRACE_MS = 1000
@@ -86,22 +87,30 @@ def delete_for_runs(store: Store, serializer: Serializer, run_ids: Iterable[obje
     """Run ids are metadata, which may be encrypted, so every thread's has to be read."""
     wanted = {str(run_id) for run_id in _many("run_ids", run_ids)}
     names = finding.Names(store, "")
+    damage: CorruptThreadError | None = None
     while wanted and (entries := (yield from names.next_page())) is not None:
         for entry in entries:
-            thread = store.thread(entry.thread_id)
-            doomed = [
-                key
-                for key, record in (yield from listing.all_records(store, thread))
-                if (run_id := serializer.load(record.metadata).get("run_id")) is not None
-                and str(run_id) in wanted
-            ]
-            for start in range(0, len(doomed), _KEYS_PER_CALL):
-                request = {
-                    "keys": doomed[start : start + _KEYS_PER_CALL],
-                    "op": random_id(),
-                    "token": held_token(store, thread),
-                }
-                yield from _prune_fully(store, thread, request)
+            try:
+                yield from _delete_runs(store, serializer, store.thread(entry.thread_id), wanted)
+            except CorruptThreadError as error:
+                damage = damage or error
+    if damage:
+        raise damage
+
+
+def _delete_runs(
+    store: Store, serializer: Serializer, thread: Thread, wanted: set[str]
+) -> Op[None]:
+    doomed = [
+        key
+        for key, record in (yield from listing.all_records(store, thread))
+        if (run_id := serializer.load(record.metadata).get("run_id")) is not None
+        and str(run_id) in wanted
+    ]
+    for start in range(0, len(doomed), _KEYS_PER_CALL):
+        keys = doomed[start : start + _KEYS_PER_CALL]
+        request = {"keys": keys, "op": random_id(), "token": held_token(store, thread)}
+        yield from _prune_fully(store, thread, request)
 
 
 def set_ttl(store: Store, thread: Thread, ttl: Duration | None) -> Op[None]:

@@ -64,6 +64,7 @@ class Turn:
     request: KeyedRequest | None = None
     progress: Progress | None = None
     is_update: bool = False
+    highest_revision: int = 0
     consumer: object = None
     """The task or thread that last took a chunk of the turn's stream."""
     ended: bool = False

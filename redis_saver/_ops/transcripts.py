@@ -46,8 +46,7 @@ class Append(NamedTuple):
 
 
 def _fetch(run: Run, name: str) -> Op[KnownTranscript | None]:
-    had = dict(run.memory.transcripts)
-    had = {node.id: node for node in had.values()}
+    had = {node.id: node for node in list(run.memory.transcripts.values())}
     page = yield from read_page(run.store, run.thread, {"transcript": name}, had, script="values")
     stored = page.reply.get("transcript")
     if not stored:
@@ -96,6 +95,7 @@ def get_transcript(
         )
     with reporting_damage(thread):
         entries = _entries(Lists(serializer, run.memory), known)
+    store.cache.keep(thread.id, serializer.reader, run.memory)
     has_later = known.last > max(ref.head, known.fork[1] if known.fork else 0)
     return Transcript(ref.transcript_id, entries[: ref.head], has_later)
 

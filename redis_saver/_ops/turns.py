@@ -149,6 +149,8 @@ def finish(turn: Turn) -> Op[None]:
     finally:
         _leave(turn)
     # A lease that ran out after the last write was stored has cost nothing.
+    if reason == "vanished":
+        raise refusal(reason, turn.lease.thread.id)
     if reason and reason != "lost":
         raise leases.mark_lost(turn.lease, reason)
 

@@ -21,7 +21,13 @@ from redis_saver._ops.state import Run
 from redis_saver._ops.store import Store
 from redis_saver._storage import keys
 from redis_saver._storage.nodes import LINK, Node, new_parent, reference
-from redis_saver._storage.records import CheckpointRecord, Manifest, pack_writes, split_fields
+from redis_saver._storage.records import (
+    Chains,
+    CheckpointRecord,
+    Manifest,
+    pack_writes,
+    split_fields,
+)
 from redis_saver._storage.serializer import Serializer
 from redis_saver._storage.values import Kind, Value, Values
 
@@ -71,7 +77,7 @@ class _Put:
 
     def perform(self) -> Op[None]:
         run = self.run
-        parent = (yield from self._manifest(self.parent_key)) if self.parent_key else None
+        parent = yield from self._predecessor()
         writes = transcripts.writes_in(self.checkpoint["channel_values"])
         may_be_replay = not run.base or self.key in run.manifests or self.key in run.continued
         if writes and may_be_replay and (stored := (yield from self._manifest(self.key))):
@@ -87,8 +93,16 @@ class _Put:
             run.transcripts.clear()
         raise refusal("conflict", run.thread.id)
 
+    def _predecessor(self) -> Op[Manifest | None]:
+        """The parent or, for an update that copies a checkpoint, the one that it copies."""
+        if self.metadata.get("source") == "fork" and self.parent_key not in self.run.manifests:
+            for read in list(self.run.manifests.values()):
+                if read.versions == self.checkpoint["channel_versions"]:
+                    return read
+        return (yield from self._manifest(self.parent_key)) if self.parent_key else None
+
     def _manifest(self, key: str) -> Op[Manifest | None]:
-        """A run knows its parent. A direct call, or a copy of a checkpoint, has to read it."""
+        """A run knows its parent. A direct call has to read it."""
         run = self.run
         if known := run.manifests.get(key):
             return known
@@ -106,37 +120,48 @@ class _Put:
     ) -> dict[str, Value]:
         given = self.checkpoint["channel_values"]
         values: dict[str, Value] = {}
-        unchanged: set[str] = set()
         if parent:
-            for channel, version in self.checkpoint["channel_versions"].items():
-                if channel not in self.new_versions and parent.versions.get(channel) == version:
-                    unchanged.add(channel)
-            values = {name: value for name, value in parent.values.items() if name in unchanged}
+            values = {
+                name: v for name, v in parent.values.items() if self._is_unchanged(name, parent)
+            }
         for channel, value in given.items():
             if write := writes.get(channel):
                 values[channel] = Value(Kind.TRANSCRIPT, [write.transcript_id, write.head])
-            elif channel not in unchanged:
+            elif channel not in values and not (parent and self._stays_empty(channel, parent)):
                 previous = parent.values.get(channel) if parent else None
                 values[channel] = _store(self.run, self.values, channel, value, previous, note=True)
         return values
 
-    def _links(
+    def _is_unchanged(self, channel: str, parent: Manifest) -> bool:
+        version = self.checkpoint["channel_versions"].get(channel)
+        is_same = version is not None and parent.versions.get(channel) == version
+        return is_same and channel not in self.new_versions
+
+    def _stays_empty(self, channel: str, parent: Manifest) -> bool:
+        """A former delta channel's value is taken even so: it ends the need for ancestors."""
+        return self._is_unchanged(channel, parent) and not parent.chains.get(channel)
+
+    def _chains(
         self, parent: Manifest | None, values: Mapping[str, Value]
-    ) -> dict[str, Node | None]:
-        """For each delta channel without a value here, a node that keeps its ancestors alive."""
+    ) -> tuple[Chains, dict[str, Node]]:
+        """The delta channels, and a link for each that has no value here."""
         channels = beta.delta_channels(self.checkpoint["channel_values"], self.metadata)
-        links: dict[str, Node | None] = dict.fromkeys(
-            [*channels, *(parent.chains if parent else ())]
-        )
-        for channel in links:
+        chains: Chains = dict.fromkeys([*channels, *(parent.chains if parent else ())])
+        links = {}
+        for channel in chains:
             if channel in values or channel not in self.checkpoint["channel_versions"]:
                 continue
-            if parent and self.parent_key:
-                held = [self.parent_key, parent.chains.get(channel)]
-                links[channel] = new_parent(LINK, [reference(field) for field in held if field])
+            inherited = parent.chains.get(channel) if parent else None
+            if parent and inherited and self.run.base and self._is_unchanged(channel, parent):
+                # The parent added nothing to this channel, so it need not be kept for it.
+                chains[channel], links[channel] = inherited, reference(inherited[0])
+            elif parent and self.parent_key:
+                held = [self.parent_key, *(inherited[:1] if inherited else ())]
+                links[channel] = new_parent(LINK, [reference(field) for field in held])
+                chains[channel] = links[channel].id, self.parent_key
             elif self.parent_key and self.run.base:
                 raise refusal("pruned", self.run.thread.id)
-        return links
+        return chains, links
 
     def _send(
         self,
@@ -145,8 +170,7 @@ class _Put:
         appends: Sequence[transcripts.Append],
     ) -> Op[str]:
         run, serializer, checkpoint = self.run, self.values.serializer, self.checkpoint
-        links = self._links(parent, values)
-        chains = {channel: link.id if link else None for channel, link in links.items()}
+        chains, links = self._chains(parent, values)
         metadata = serializer.dump(self.metadata)
         commit.check_size(run, "the checkpoint's metadata", len(metadata[1]))
         record = CheckpointRecord(
@@ -158,17 +182,19 @@ class _Put:
             {channel: value.to_record() for channel, value in values.items()},
             chains,
         )
-        nodes = commit.refs_of(list(values.values()))
-        pointers = [v.data[0] for v in values.values() if v.kind == Kind.TRANSCRIPT]
-        refs = [*nodes, *(reference(keys.transcript_key(self.ns, id)) for id in pointers)]
-        held = [link for link in links.values() if link]
+        refs = [(channel, node) for channel, value in values.items() for node in value.nodes]
+        for channel, value in values.items():
+            if value.kind == Kind.TRANSCRIPT:
+                refs.append((channel, reference(keys.transcript_key(self.ns, value.data[0]))))
+        held = list(links.values())
         tips = [append.after.tip for append in appends if append.after.tip]
         for tip in tips:
             commit.check_size(run, "a transcript", tip.size)
         request = self._request()
-        request["refs"] = " ".join([node.id for node in refs])
+        request["refs"] = _tagged(refs)
         if held:
             request["links"] = " ".join(link.id for link in held)
+            request["needs"] = [keys.channel_tag(c) for c, link in links.items() if link.payload]
             request["shares_chain"] = steps.is_shared_namespace(self.ns) or None
         if appends:
             request["transcripts"] = [append.to_request() for append in appends]
@@ -182,7 +208,7 @@ class _Put:
         if self.parent_key:
             run.continued.add(self.parent_key)
         status = yield from commit.send(
-            run, "put", request, record.pack(), [*refs, *held, *tips], about
+            run, "put", request, record.pack(), [*(node for _, node in refs), *held, *tips], about
         )
         if status == "ok":
             self._note(Manifest(dict(checkpoint["channel_versions"]), values, chains), appends)
@@ -216,6 +242,10 @@ class _Put:
         run.note_manifest(self.key, manifest)
         run.memory.note_checkpoint(manifest.nodes(), is_root=not self.ns)
         run.store.cache.keep(run.thread.id, self.values.serializer.reader, run.memory)
+
+
+def _tagged(refs: Sequence[tuple[str, Node]]) -> str:
+    return " ".join([node.id + keys.channel_tag(channel) for channel, node in refs])
 
 
 def _store(
@@ -262,7 +292,8 @@ def _put_writes(
         (WRITES_IDX_MAP.get(channel, n), channel, _store(run, values, channel, v, None, note=False))
         for n, (channel, v) in enumerate(writes)
     ]
-    nodes = commit.refs_of([value for _, _, value in slots])
+    refs = [(channel, node) for _, channel, value in slots for node in value.nodes]
+    nodes = [node for _, node in refs]
     run.memory.pending.append(nodes)
     key = keys.checkpoint_key(*place)
     channels = [channel for _, channel, _ in slots]
@@ -273,7 +304,7 @@ def _put_writes(
         "task": keys.task_key(key, task_id),
         "op": keys.random_id(),
         "slots": list({slot for slot, _, _ in slots}),
-        "refs": " ".join([node.id for node in nodes]),
+        "refs": _tagged(refs),
         "asks": asks or None,
         "finishes": finishes or None,
         "superseded": key in run.continued or None,

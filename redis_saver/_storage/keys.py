@@ -5,6 +5,7 @@ import os
 import re
 import zlib
 from binascii import b2a_base64
+from functools import lru_cache
 from uuid import UUID
 
 from redis_saver.errors import LimitExceededError
@@ -69,6 +70,12 @@ def transcript_key(ns: str, transcript_id: str) -> str:
 
 def request_key(idempotency_key: str) -> str:
     return "i" + _digest(idempotency_key)
+
+
+@lru_cache(maxsize=1024)
+def channel_tag(channel: str) -> str:
+    """Marks a reference with its channel. Two channels that meet only keep a value longer."""
+    return "@" + _digest(channel)[:4]
 
 
 def key_at(place: str) -> str:

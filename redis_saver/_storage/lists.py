@@ -3,8 +3,12 @@
 A leaf holds a slice of a list, and a list node the concatenation of its children. A list that
 grew is its predecessor plus what it gained. Any other change builds a tree whose cuts depend on
 the items alone, so the untouched parts come out as nodes that are stored already.
+
+A node may be changing an item while it is stored here. So a print is only ever attached to the
+very bytes that it was taken from.
 """
 
+import hashlib
 from collections.abc import Hashable
 from typing import Any
 
@@ -12,12 +16,23 @@ from langchain_core.messages import BaseMessage
 
 from redis_saver._storage import messages
 from redis_saver._storage.memory import Memory
-from redis_saver._storage.nodes import LIST, Node, leaves_of, new_leaf, new_parent, open_leaf, walk
+from redis_saver._storage.nodes import (
+    LIST,
+    Content,
+    Node,
+    leaves_of,
+    new_leaf,
+    new_parent,
+    open_leaf,
+    walk,
+)
 from redis_saver._storage.serializer import Serializer, Typed, print_of
 
-# Below this, a leaf for each item would cost more than it saves.
+# A leaf for each item pays only for a moderate number of sizeable items.
 _OWN_LEAF_BYTES = 128
+_MOST_OWN_LEAVES = 512
 _WIDEST_NODE = 16
+_MSGPACK = "msgpack"
 
 
 class NotSplittableError(Exception):
@@ -32,19 +47,36 @@ def holds_messages(value: Any) -> bool:
     )
 
 
+def _items_in(packed: bytes) -> memoryview:
+    """A msgpack array without its header: its items, one after another."""
+    return memoryview(packed)[{0xDC: 3, 0xDD: 5}.get(packed[0], 1) :]
+
+
+def _array_of(count: int, items: memoryview) -> Typed:
+    if count < 16:
+        return _MSGPACK, bytes([0x90 + count]) + items
+    header = b"\xdc" + count.to_bytes(2) if count < 65536 else b"\xdd" + count.to_bytes(4)
+    return _MSGPACK, header + items
+
+
+def _content(count: int, items: bytes | memoryview) -> Content:
+    return Content(count, len(items), hashlib.sha256(items).digest())
+
+
 class Lists:
+    """`note` marks the lists of checkpoints that a run will store again, changed or not."""
+
     def __init__(self, serializer: Serializer, memory: Memory) -> None:
         self._serializer = serializer
         self._memory = memory
 
-    def store_items(self, items: list[Any], previous: Node | None, *, note: bool) -> Node:
-        """A leaf for each item. `note` offers the list as a prefix of later ones."""
-        items = items[:]  # A node may be appending to it in another thread.
-        fingerprint = messages.fingerprint
+    def store_messages(self, items: list[Any], previous: Node | None, *, note: bool) -> Node:
+        """A leaf for each item, without serialising those that are stored already."""
+        items, fingerprint = items[:], messages.fingerprint
         prints: list[Hashable] = [fingerprint(item) or self._slow_print(item) for item in items]
         base = self._memory.longest_prefix(prints, previous)
         start = len(base.prints) if base else 0
-        gained = [self._leaf([items[n]], prints[n]) for n in range(start, len(items))]
+        gained = [self.item_leaf(items[n], prints[n]) for n in range(start, len(items))]
         root = self.join(base.root if base else None, gained)
         if note:
             # The leaves' own prints, so that equal bytes are not kept twice.
@@ -52,23 +84,38 @@ class Lists:
             self._memory.note_list(root, kept)
         return root
 
-    def store(self, items: list[Any], plain: Typed, previous: Node | None, *, note: bool) -> Node:
-        """A list of anything but messages, given its serialised form."""
-        if len(plain[1]) >= _OWN_LEAF_BYTES * len(items):
-            return self.store_items(items, previous, note=note)
-        whole = (len(items), print_of(plain))
-        if previous is not None and previous.whole == whole:
-            return previous
-        if previous is not None and previous.whole and self._continues(items, previous.whole):
-            gained = items[previous.whole[0] :]
-            root = self.join(previous, [self._leaf(gained, self._print(gained))])
-        else:
-            root = self._leaf(items, whole[1], plain)
-        root.whole = whole
+    def store_others(self, items: list[Any], packed: bytes, previous: Node | None) -> Node:
+        """`packed` is `items` serialised."""
+        data = _items_in(packed)
+        content = _content(len(items), data)
+        base, had = None, Content(0, 0, b"")
+        for candidate in [previous, *self._memory.other_lists.copy()]:
+            known = candidate.content if candidate else None
+            may_fit = known is not None and had.size < known.size <= len(data)
+            if known and may_fit and known == _content(known.length, data[: known.size]):
+                base, had = candidate, known
+        if base and had == content:
+            return base
+        root = self.join(base, self._leaves(items[had.length :], data[had.size :]))
+        root.content = content
+        self._memory.other_lists.appendleft(root)
         return root
 
-    def item_leaf(self, item: Any) -> Node:
-        return self._leaf([item], messages.fingerprint(item) or self._print([item]))
+    def item_leaf(self, item: Any, print: Hashable = None) -> Node:
+        print = print or messages.fingerprint(item)
+        if known := self._memory.by_print.get(print):
+            return known
+        plain = self._serializer.to_plain([item])
+        return self.leaf(plain, print if print == messages.fingerprint(item) else None)
+
+    def leaf(self, plain: Typed, print: Hashable = None) -> Node:
+        print = print or print_of(plain)
+        if known := self._memory.by_print.get(print):
+            return known
+        tag, data = self._serializer.encrypt(plain)
+        return self._memory.adopt(
+            new_leaf(tag, data, compress=not self._serializer.encrypts), print
+        )
 
     def join(self, base: Node | None, gained: list[Node]) -> Node:
         while len(gained) > _WIDEST_NODE:
@@ -76,59 +123,75 @@ class Lists:
         return self._concatenate([base, *gained] if base else gained)
 
     def load(self, root: Node, *, note: bool) -> list[Any]:
-        """Fresh objects each time. `note` prepares for a run that will store the list again."""
+        """Fresh objects each time."""
         leaves = leaves_of(root)
         items: list[Any] = []
+        packed: list[bytes] = []
         rebuild = messages.rebuild
         for leaf in leaves:
             if leaf.is_recipe:
                 items.append(rebuild(leaf.print))  # type: ignore[arg-type]
             else:
-                items += self._load_leaf(leaf, note)
+                items += self.load_leaf(leaf, packed)
         if note and root.id not in self._memory.lists:
-            self._learn(root, leaves, items)
+            self._learn(root, leaves, items, packed)
         return items
 
-    def _load_leaf(self, leaf: Node, note: bool) -> list[Any]:
-        items: list[Any] = self._serializer.load(open_leaf(leaf))
-        recipe = messages.fingerprint(items[0]) if len(items) == 1 else None
-        if recipe is not None and self._serializer.is_standard:
+    def load_leaf(self, leaf: Node, packed: list[bytes]) -> Any:
+        """Adds the leaf's plain bytes to `packed`, unless the leaf is not to be used again."""
+        serializer, stored = self._serializer, open_leaf(leaf)
+        plain = serializer.decrypt(stored)
+        value = serializer.from_plain(plain)
+        if not serializer.is_current(stored):
+            self._memory.adopt(leaf, leaf.id)
+            return value
+        packed.append(plain[1])
+        if recipe := self._recipe(value, plain):
             if recipe != leaf.print:
                 self._memory.adopt(leaf, recipe)
-            leaf.is_recipe = messages.can_rebuild(items[0])
+            leaf.is_recipe = messages.can_rebuild(value[0])
         elif leaf.print is None:
-            self._memory.adopt(leaf, self._print(items) if note else leaf.id)
-        elif note and leaf.print == leaf.id:
-            self._memory.adopt(leaf, self._print(items))
-        return items
+            self._memory.adopt(leaf, print_of(plain))
+        return value
 
-    def _learn(self, root: Node, leaves: list[Node], items: list[Any]) -> None:
+    def _recipe(self, value: Any, plain: Typed) -> bytes | None:
+        """The fingerprint of a leaf's one message, if nothing of it was changed by loading it."""
+        if not (self._serializer.is_standard and type(value) is list and len(value) == 1):
+            return None
+        recipe = messages.fingerprint(value[0])
+        if recipe and (
+            messages.fields_in(recipe) in plain[1] or self._serializer.to_plain(value) == plain
+        ):
+            return recipe
+        return None
+
+    def _learn(self, root: Node, leaves: list[Node], items: list[Any], packed: list[bytes]) -> None:
+        memory = self._memory
         for node in walk([root]):
-            if node.print not in self._memory.by_print:
-                self._memory.adopt(node, node.print or tuple([part.id for part in node.children]))
+            if node.print not in memory.by_print:
+                memory.adopt(node, node.print or tuple([part.id for part in node.children]))
         if len(leaves) == len(items):
-            self._memory.note_list(root, [leaf.print for leaf in leaves])
-        if root.whole is None and not holds_messages(items):
-            root.whole = (len(items), self._print(items))
-
-    def _continues(self, items: list[Any], whole: tuple[int, bytes]) -> bool:
-        return whole[0] < len(items) and self._print(items[: whole[0]]) == whole[1]
-
-    def _print(self, items: list[Any]) -> bytes:
-        return print_of(self._serializer.plain(items))
+            memory.note_list(root, [leaf.print for leaf in leaves])
+        if (
+            self._serializer.is_standard
+            and len(packed) == len(leaves)
+            and not holds_messages(items)
+        ):
+            root.content = _content(len(items), b"".join(map(_items_in, packed)))
+            memory.other_lists.appendleft(root)
 
     def _slow_print(self, item: Any) -> bytes:
-        plain = self._serializer.plain([item])
-        if plain[0] != "msgpack":
+        plain = self._serializer.to_plain([item])
+        if plain[0] != _MSGPACK:
             raise NotSplittableError
         return print_of(plain)
 
-    def _leaf(self, items: list[Any], print: Hashable, plain: Typed | None = None) -> Node:
-        if known := self._memory.by_print.get(print):
-            return known
-        serializer = self._serializer
-        tag, data = serializer.for_storage(items, plain) if plain else serializer.dump(items)
-        return self._memory.adopt(new_leaf(tag, data, compress=not serializer.encrypts), print)
+    def _leaves(self, items: list[Any], data: memoryview) -> list[Node]:
+        if 1 < len(items) <= _MOST_OWN_LEAVES and len(data) >= _OWN_LEAF_BYTES * len(items):
+            each = [self._serializer.to_plain([item]) for item in items]
+            if b"".join([_items_in(packed) for _, packed in each]) == data:
+                return [self.leaf(plain) for plain in each]
+        return [self.leaf(_array_of(len(items), data))]
 
     def _concatenate(self, parts: list[Node]) -> Node:
         if len(parts) == 1:

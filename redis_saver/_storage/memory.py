@@ -24,6 +24,7 @@ class Memory:
     def __init__(self) -> None:
         self.by_print: dict[Hashable, Node] = {}
         self.lists: dict[str, Listed] = {}
+        self.other_lists: deque[Node] = deque(maxlen=_RECENT_LISTS)
         self.latest: dict[str, Node] = {}
         """The values of the root checkpoint last read or written."""
         self.transcripts: dict[str, Node] = {}
@@ -72,6 +73,8 @@ class Memory:
         live = list(walk([*roots, *(node for nodes in list(self.pending) for node in nodes)]))
         live_ids = {node.id for node in live}
         self.lists = {id: known for id, known in list(self.lists.items()) if id in live_ids}
+        others = [root for root in list(self.other_lists) if root.id in live_ids]
+        self.other_lists = deque(others, _RECENT_LISTS)
         self.by_print = {node.print: node for node in live if node.print is not None}
         self.size = self._size_when_trimmed = sum(map(_weight, live))
 

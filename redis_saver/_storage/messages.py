@@ -35,6 +35,11 @@ def fingerprint(item: Any) -> bytes | None:
         return None
 
 
+def fields_in(recipe: bytes) -> bytes:
+    """The message's fields as msgpack, as the serializer too would write plain data."""
+    return recipe[2:-1]
+
+
 def can_rebuild(message: Any) -> bool:
     """Whether `rebuild` would give this very message, down to pydantic's bookkeeping."""
     return bool(

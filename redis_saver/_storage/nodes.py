@@ -5,6 +5,7 @@ An id is random and never names other content, so a node that is known is never 
 
 import zlib
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from redis_saver._storage import packing
 from redis_saver._storage.keys import random_id
@@ -13,8 +14,16 @@ from redis_saver._storage.packing import DamageError
 LEAF, LIST, LINK = "v", "l", "k"
 
 
+class Content(NamedTuple):
+    """A list's serialised items, by which a longer list that starts with them is recognised."""
+
+    length: int
+    size: int
+    digest: bytes
+
+
 class Node:
-    __slots__ = ("children", "id", "is_recipe", "payload", "print", "size", "stored", "whole")
+    __slots__ = ("children", "content", "id", "is_recipe", "payload", "print", "size", "stored")
 
     def __init__(
         self, id: str, payload: bytes, children: Sequence["Node"], size: int, *, stored: bool
@@ -30,8 +39,8 @@ class Node:
         """Identifies the content within this process. It is never stored."""
         self.is_recipe = False
         """`print` was taken from a message that the serializer built, and can rebuild it."""
-        self.whole: tuple[int, bytes] | None = None
-        """For a list of small items: its length, and the print of all of it."""
+        self.content: Content | None = None
+        """For the root of a list that is not one of messages."""
 
 
 def _checksum(node_id: str, content: bytes | memoryview) -> bytes:

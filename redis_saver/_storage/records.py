@@ -1,6 +1,6 @@
 """The bodies of checkpoints and of batches of writes. Lua stores them without looking inside."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from langgraph.checkpoint.base import Checkpoint
@@ -14,6 +14,10 @@ from redis_saver._storage.values import Value
 # LangGraph's bookkeeping, which holds no state. Any other field goes through the serializer.
 _BOOKKEEPING = frozenset({"v", "ts", "channel_versions", "versions_seen", "updated_channels"})
 
+Chains = dict[str, Sequence[str] | None]
+"""Each delta channel. If it has no value here: the link node that keeps the ancestors that it is
+rebuilt from, and the key of the nearest of them."""
+
 
 class CheckpointRecord(NamedTuple):
     id: str
@@ -23,8 +27,7 @@ class CheckpointRecord(NamedTuple):
     other_fields: Typed | None
     metadata: Typed
     values: dict[str, list[Any]]
-    chains: dict[str, str | None]
-    """Each delta channel, with the link node that keeps its ancestors if it needs them."""
+    chains: Chains
 
     def pack(self) -> bytes:
         parent_id = self.parent_id and escape(self.parent_id)
@@ -51,7 +54,7 @@ class Manifest(NamedTuple):
 
     versions: dict[str, Any]
     values: dict[str, Value]
-    chains: dict[str, str | None]
+    chains: Chains
 
     @classmethod
     def of(cls, record: CheckpointRecord, node: Callable[[str], Node]) -> "Manifest":

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
@@ -13,10 +14,23 @@ _LONGEST_PRINT = 256
 Typed = tuple[str, bytes]
 
 
+class _AlreadySerialised:
+    def dumps_typed(self, obj: Any) -> Any:
+        return obj
+
+    def loads_typed(self, data: Typed) -> Any:
+        return data
+
+
 class Serializer:
+    """Takes `EncryptedSerializer` in its two steps, since only plain bytes can be compared."""
+
     def __init__(self, serde: SerializerProtocol) -> None:
         self.serde = serde
-        self._inner = serde.serde if type(serde) is EncryptedSerializer else serde
+        self._inner = serde
+        self._cipher: SerializerProtocol = _AlreadySerialised()
+        if type(serde) is EncryptedSerializer:
+            self._inner, self._cipher = serde.serde, EncryptedSerializer(serde.cipher, self._cipher)
         self.encrypts = isinstance(serde, EncryptedSerializer)
         self.is_standard = type(self._inner) is JsonPlusSerializer and not getattr(
             self._inner, "_custom_unpack_ext_hook", False
@@ -27,20 +41,35 @@ class Serializer:
         )
         """The same for serializers that differ at most in their allowlist."""
 
-    def load(self, stored: Sequence[Any]) -> Any:
-        return self.serde.loads_typed((stored[0], stored[1]))
-
     def dump(self, value: Any) -> Typed:
         tag, data = self.serde.dumps_typed(value)
         return tag, bytes(data)
 
-    def plain(self, value: Any) -> Typed:
-        """The value before encryption, which is the same each time. Never store it."""
+    def load(self, stored: Sequence[Any]) -> Any:
+        return self.serde.loads_typed((stored[0], stored[1]))
+
+    def to_plain(self, value: Any) -> Typed:
+        """Never store the result as it is."""
         tag, data = self._inner.dumps_typed(value)
         return tag, bytes(data)
 
-    def for_storage(self, value: Any, plain: Typed) -> Typed:
-        return plain if self._inner is self.serde else self.dump(value)
+    def from_plain(self, plain: Typed) -> Any:
+        return self._inner.loads_typed(plain)
+
+    def encrypt(self, plain: Typed) -> Typed:
+        return self._cipher.dumps_typed(plain)
+
+    def decrypt(self, stored: Typed) -> Typed:
+        plain: Typed = self._cipher.loads_typed(stored)
+        return plain
+
+    def is_current(self, stored: Typed) -> bool:
+        """False for what was stored under another cipher or none, which should not live on."""
+        return stored[0].endswith(self._cipher_suffix)
+
+    @cached_property
+    def _cipher_suffix(self) -> str:
+        return self.encrypt(("", b""))[0]
 
 
 def print_of(plain: Typed) -> bytes:

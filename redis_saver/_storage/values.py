@@ -10,8 +10,9 @@ from langgraph.types import Send
 from redis_saver._graph.beta import DeltaSnapshot, TranscriptRef
 from redis_saver._storage.lists import Lists, NotSplittableError, holds_messages
 from redis_saver._storage.memory import Memory
-from redis_saver._storage.nodes import Node, new_leaf, open_leaf
-from redis_saver._storage.serializer import Serializer, print_of
+from redis_saver._storage.nodes import Node
+from redis_saver._storage.packing import DamageError
+from redis_saver._storage.serializer import Serializer
 
 _INLINE_BYTES = 48
 # Deep enough for the conversation in `[Send("tools", {"state": {"messages": [...]}})]`.
@@ -60,7 +61,6 @@ class Value(NamedTuple):
 class Values:
     def __init__(self, serializer: Serializer, memory: Memory) -> None:
         self.serializer = serializer
-        self._memory = memory
         self.lists = Lists(serializer, memory)
 
     def store(self, value: Any, previous: Value | None = None, *, note: bool = False) -> Value:
@@ -70,13 +70,17 @@ class Values:
         earlier = previous.nodes[0] if previous and previous.kind == Kind.LIST else None
         try:
             if holds_messages(value):
-                return Value(Kind.LIST, None, [self.lists.store_items(value, earlier, note=note)])
+                return Value(
+                    Kind.LIST, None, [self.lists.store_messages(value, earlier, note=note)]
+                )
             if isinstance(value, BaseMessage):
-                return Value(Kind.ITEM, None, [self.lists.store_items([value], None, note=False)])
+                return Value(
+                    Kind.ITEM, None, [self.lists.store_messages([value], None, note=False)]
+                )
             if type(value) is DeltaSnapshot:
                 inner = self.store(value.value, note=note)
                 return Value(Kind.SNAPSHOT, [inner.kind, inner.data], inner.nodes)
-            return self._nested(value, note) or self._whole(value, earlier, note=note, split=True)
+            return self._nested(value, note) or self._whole(value, earlier, split=True)
         except NotSplittableError:
             return self._whole(value)
 
@@ -89,40 +93,28 @@ class Values:
         if kind == Kind.ITEM:
             return self.lists.load(nodes[0], note=False)[0]
         if kind == Kind.WHOLE:
-            return self._load_whole(nodes[0])
+            return self.lists.load_leaf(nodes[0], [])
         if kind == Kind.SNAPSHOT:
             return DeltaSnapshot(self.load(Value(data[0], data[1], nodes), note=note))
         if kind == Kind.TRANSCRIPT:
             return TranscriptRef(*data)
+        if kind != Kind.NESTED:
+            raise DamageError("a value is of a kind that only a newer release can read")
         paths, rest_kind, rest_data = data
         rest = self.load(Value(rest_kind, rest_data, nodes[len(paths) :]))
         for path, root in zip(paths, nodes, strict=False):
             _put_back(rest, path, self.lists.load(root, note=note))
         return rest
 
-    def _whole(
-        self, value: Any, earlier: Node | None = None, *, note: bool = False, split: bool = False
-    ) -> Value:
-        serializer = self.serializer
-        plain = serializer.plain(value)
-        if len(plain[1]) <= _INLINE_BYTES:
-            return Value(Kind.INLINE, serializer.for_storage(value, plain))
-        if split and type(value) is list and plain[0] == "msgpack":
-            return Value(Kind.LIST, None, [self.lists.store(value, plain, earlier, note=note)])
-        print = print_of(plain)
-        leaf = self._memory.by_print.get(print)
-        if leaf is None:
-            tag, data = serializer.for_storage(value, plain)
-            leaf = self._memory.adopt(new_leaf(tag, data, compress=not serializer.encrypts), print)
-        return Value(Kind.WHOLE, None, [leaf])
-
-    def _load_whole(self, leaf: Node) -> Any:
-        serializer = self.serializer
-        stored = open_leaf(leaf)
-        value = serializer.load(stored)
-        if leaf.print is None:
-            self._memory.adopt(leaf, leaf.id if serializer.encrypts else print_of(stored))
-        return value
+    def _whole(self, value: Any, earlier: Node | None = None, *, split: bool = False) -> Value:
+        if split := split and type(value) is list:
+            value = value[:]  # A node may be appending to it in another thread.
+        tag, data = plain = self.serializer.to_plain(value)
+        if len(data) <= _INLINE_BYTES:
+            return Value(Kind.INLINE, self.serializer.encrypt(plain))
+        if split and tag == "msgpack":
+            return Value(Kind.LIST, None, [self.lists.store_others(value, data, earlier)])
+        return Value(Kind.WHOLE, None, [self.lists.leaf(plain)])
 
     def _nested(self, value: Any, note: bool) -> Value | None:
         """Graph input and `Send`s can carry the whole conversation. It is shared like any other."""
@@ -130,7 +122,7 @@ class Values:
         rest = _take_out(value, [], found)
         if not found:
             return None
-        roots = [self.lists.store_items(items, None, note=note) for _, items in found]
+        roots = [self.lists.store_messages(items, None, note=note) for _, items in found]
         stored = self._whole(rest)
         paths = [path for path, _ in found]
         return Value(Kind.NESTED, [paths, stored.kind, stored.data], [*roots, *stored.nodes])

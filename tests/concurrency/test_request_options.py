@@ -1,5 +1,6 @@
 """`expected_version` and `idempotency_key`."""
 
+import asyncio
 from typing import TypedDict
 
 import pytest
@@ -28,6 +29,7 @@ from tests.support.graphs import (
     schema,
     texts,
 )
+from tests.support.styles import in_thread
 from tests.support.waiting import await_for
 
 
@@ -234,3 +236,30 @@ async def test_records_go_with_the_window_and_with_the_thread(make_saver, style,
     saver.delete_thread("t")
     result = await style(graph).invoke(say("two"), config(idempotency_key="other"))
     assert texts(result) == ["two", "re:two"]
+
+
+async def test_only_a_messages_id_is_ignored_in_the_input(saver, style):
+    graph, keyed = exclusive(chain(saver, lambda _: {})), config(idempotency_key="k")
+    await style(graph).invoke({"note": {"type": "refund", "content": "full", "id": 1}}, keyed)
+    with pytest.raises(IdempotencyKeyReusedError):
+        await style(graph).invoke({"note": {"type": "refund", "content": "full", "id": 2}}, keyed)
+
+
+async def test_a_repeated_event_stream_ends_with_the_result(saver):
+    graph, keyed = exclusive(chain(saver)), config(idempotency_key="k")
+    await graph.ainvoke(say("hi"), keyed)
+    events = [event async for event in graph.astream_events(say("hi"), keyed)]
+    assert events[-1]["event"] == "on_chain_end"
+    assert texts(events[-1]["data"]["output"]) == ["hi", "re:hi"]
+
+
+async def test_a_repeat_does_not_displace_its_first_while_that_waits(saver):
+    gate, keyed = Gate(), config(idempotency_key="k", on_busy="interrupt")
+    graph = exclusive(chain(saver, gate.node, reply))
+    stopped = in_thread(graph.invoke, say("slow"), config())
+    await gate.reached()
+    first, repeat = await asyncio.gather(*(graph.ainvoke(say("new"), keyed) for _ in range(2)))
+    gate.open()
+    assert first == repeat
+    with pytest.raises(RunCancelledError):
+        await stopped

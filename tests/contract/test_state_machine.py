@@ -189,7 +189,7 @@ class TwoSavers(RuleBasedStateMachine):
 
         self.both("update_state", worker, is_async, self.place(pick), values, as_node="act")
 
-    @precondition(lambda self: self.twins and not self.is_pruned)
+    @precondition(lambda self: self.twins)
     @rule(worker=workers, pick=picks)
     def copy_checkpoint(self, worker, pick):
         self.both("update_state", worker, False, self.place(pick), lambda: None, as_node="__copy__")

@@ -1,5 +1,8 @@
+from typing import TypedDict
+
 import pytest
 from langgraph.checkpoint.base import empty_checkpoint
+from langgraph.graph import START, StateGraph
 from langgraph.types import Command
 
 from redis_saver import ConflictError, exclusive
@@ -93,3 +96,26 @@ async def test_wrong_arguments(saver, style):
         await style(saver).prune(["t"], strategy="oldest")
     with pytest.raises(TypeError, match="list of ids"):
         await style(saver).prune("thread", strategy="delete")
+
+
+async def test_a_delta_chain_keeps_no_other_channels_values(make_saver, style, client):
+    saver = make_saver(keep_last=1)
+    graph = chain(saver, lambda _: {}, kind="delta")
+    for turn in range(6):
+        await style(graph).invoke({**say(str(turn)), "note": f"document {turn} " * 20}, config())
+    assert texts(graph.get_state(config())) == [str(turn) for turn in range(6)]
+    assert audit(client, saver, "t")["v"] == 6 + 1
+
+
+async def test_an_idle_or_removed_delta_channel_keeps_no_later_checkpoints(
+    make_saver, style, client
+):
+    saver = make_saver(keep_last=1)
+    with_channel = chain(saver, note, kind="delta")
+    await style(with_channel).invoke(say("once"), config())
+    without = StateGraph(TypedDict("State", {"note": str})).add_node(note).add_edge(START, "note")
+    for graph in (with_channel, without.compile(saver)) * 10:
+        await style(graph).invoke({"note": "in"}, config())
+    await style(with_channel).update_state(config(), None, as_node="__copy__")
+    assert audit(client, saver, "t")["c"] == 2
+    assert texts(with_channel.get_state(config())) == ["once"]

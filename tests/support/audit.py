@@ -38,7 +38,7 @@ def audit(client, saver, thread_id):
     held = Counter(member[-17:] for member in members if member.startswith("n"))
     for name, refs in fields.items():
         if not name.startswith("+"):
-            held.update(refs.split())
+            held.update(ref.partition("@")[0] for ref in refs.split())
     counted = {
         name: 1 + int(fields.get(f"+{name}", 0))
         for name in fields

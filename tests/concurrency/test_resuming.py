@@ -1,0 +1,148 @@
+"""A keyed request that dies after any of its writes ends, when repeated, as if it had not."""
+
+import contextlib
+import itertools
+import threading
+
+import pytest
+from langgraph.func import entrypoint, task
+from langgraph.graph import START, StateGraph
+from langgraph.types import Command, interrupt
+
+from redis_saver import ConflictError, RedisSaver, RunCancelledError, exclusive
+from tests.support.graphs import Gate, answer, chain, config, reply, say, schema, texts
+
+
+class DiedError(Exception):
+    pass
+
+
+class Mortal(RedisSaver):
+    """Stores only so many more writes, as if its process were killed then."""
+
+    writes_left, _counting = None, threading.Lock()
+
+    def _spend(self):
+        with self._counting:
+            if self.writes_left == 0:
+                raise DiedError
+            self.writes_left = self.writes_left and self.writes_left - 1
+
+    def put(self, *arguments):
+        self._spend()
+        return super().put(*arguments)
+
+    def put_writes(self, place, writes, task_id, task_path=""):
+        self._spend()
+        super().put_writes(place, writes, task_id, task_path)
+
+    async def aput(self, *arguments):
+        return self.put(*arguments)
+
+    async def aput_writes(self, place, writes, task_id, task_path=""):
+        self.put_writes(place, writes, task_id, task_path)
+
+
+def build(shape, saver, actions):
+    def question(name):
+        def node(_=None):
+            actions.add((name, given := interrupt(name)))
+            return answer(f"{name}={given}")
+
+        return node
+
+    def action(name):
+        return lambda _: actions.add(name)
+
+    one, two = question("one"), question("two")
+    if shape == "tasks":
+        return entrypoint(checkpointer=saver)(lambda _: [task(q)().result() for q in (one, two)])
+    if shape == "parallel":
+        builder = StateGraph(schema()).add_node("a", lambda _: one() and two())
+        builder.add_node("b", question("other")).add_edge(START, "a").add_edge(START, "b")
+        return builder.compile(checkpointer=saver)
+    if shape == "breakpoints":
+        graph = chain(saver, action("plan"), action("pay"), action("mail"))
+        graph.interrupt_before_nodes = ["n1", "n2"]
+        return graph
+    return chain(saver, one, two) if shape == "nodes" else chain(saver, chain(None, one, two))
+
+
+INPUTS = {
+    "first": lambda _: {"messages": [("user", "hi")]},
+    "answer": lambda _: Command(resume="yes"),
+    "by id": lambda state: Command(resume={each.id: "yes" for each in state.interrupts}),
+    "with update": lambda _: Command(resume="yes", update={"messages": [("user", "also")]}),
+    "go on": lambda _: None,
+}
+
+
+@pytest.mark.parametrize("durability", ["sync", "exit"])
+@pytest.mark.parametrize(
+    ("shape", "sent"),
+    [
+        *(("nodes", "with update"), ("subgraph", "first"), ("subgraph", "answer")),
+        *(("tasks", "by id"), ("parallel", "by id")),
+        *(("breakpoints", "first"), ("breakpoints", "go on")),
+    ],
+)
+async def test_death_at_any_write(server, prefix, style, shape, sent, durability):
+    async def outcome(thread, writes):
+        actions, keyed = set(), config(thread, idempotency_key="k")
+        graph = exclusive(build(shape, saver, actions))
+        if sent != "first":
+            graph.invoke(say("hi"), config(thread))
+        input = INPUTS[sent](graph.get_state(config(thread)))
+        saver.writes_left = writes
+        # Closing the stream keeps even an attempt that stored everything from being finished.
+        chunks = graph.stream(input, keyed, durability=durability, stream_mode="updates")
+        with contextlib.suppress(DiedError), contextlib.closing(chunks):
+            for chunk in chunks:
+                if writes is not None and "__interrupt__" in chunk:
+                    break
+        survived, saver.writes_left = saver.writes_left != 0, None
+        await style(graph).invoke(input, keyed, durability=durability)
+        state = graph.get_state(config(thread))
+        conversation = texts(state) if isinstance(state.values, dict) else None
+        questions = sorted(each.value for each in state.interrupts)
+        return survived, (actions, questions, conversation)
+
+    async with Mortal(server.url, prefix=prefix) as saver:
+        _, expected = await outcome("undisturbed", None)
+        for writes in itertools.count():
+            survived, result = await outcome(writes, writes)
+            assert result == expected, f"after {writes} writes"
+            if survived:
+                break
+
+
+async def test_a_repeat_never_runs_past_interrupt_after(saver, style):
+    graph, keyed = exclusive(chain(saver, reply, reply)), config(idempotency_key="k")
+    with contextlib.closing(graph.stream(say("hi"), keyed, interrupt_after=["n0"])) as chunks:
+        next(chunk for chunk in chunks if "__interrupt__" in chunk)
+    with pytest.raises(ConflictError, match="interrupt_after"):
+        await style(graph).invoke(say("hi"), keyed, interrupt_after=["n0"])
+    assert graph.get_state(config()).next == ("n1",)
+
+
+async def test_rolling_back_a_second_attempt_does_not_double_the_input(saver, style):
+    gate, attempts = Gate(), itertools.count()
+    graph = exclusive(chain(saver, lambda _: {"note": 1 / next(attempts)}, gate.node))
+    input, keyed = {"messages": [("user", "slow")]}, config(idempotency_key="k")
+    with pytest.raises(ZeroDivisionError):
+        await style(graph).invoke(input, keyed)
+    second = style(graph).invoke(input, keyed, durability="sync")
+    await gate.reached()
+    await style(saver).cancel("t", rollback=True)
+    gate.open()
+    with pytest.raises(RunCancelledError):
+        await second
+    assert texts(await style(graph).invoke(input, keyed)) == ["slow"]
+
+
+async def test_a_request_that_was_stored_whole_counts_as_finished(saver, style):
+    graph, keyed = exclusive(chain(saver)), config(idempotency_key="k")
+    with contextlib.closing(graph.stream(say("one"), keyed, stream_mode="values")) as chunks:
+        next(chunk for chunk in chunks if "re:one" in texts(chunk))
+    await style(graph).invoke(say("two"), config())
+    assert texts(await style(graph).invoke(say("one"), keyed)) == ["one", "re:one"]
