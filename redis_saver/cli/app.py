@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import typer
 
 from redis_saver._telemetry import logger
-from redis_saver.cli import demo, doctor, history, locks, removal, show, threads
+from redis_saver.cli import demo, doctor, files, history, locks, migration, removal, show, threads
 from redis_saver.cli.errors import EXPECTED, explain, without_passwords
 from redis_saver.cli.output import note
 
@@ -29,6 +29,10 @@ app.command()(locks.cancel)
 app.command()(locks.unlock)
 app.command()(removal.delete)
 app.command()(removal.prune)
+app.command()(files.export)
+app.command("import")(files.import_)
+app.command()(files.archive)
+app.command()(migration.migrate)
 app.command()(doctor.doctor)
 
 

@@ -19,7 +19,7 @@ from redis_saver.cli.errors import CommandError
 
 # LangGraph's msgpack extension codes. Those up to 5 hold a module, a name and the data.
 _ARRAY, _SNAPSHOT, _TRANSCRIPT = 6, 7, 8
-_KEY = "LANGGRAPH_AES_KEY"
+KEY_VARIABLE = "LANGGRAPH_AES_KEY"
 OVERWRITE = "__overwrite__"
 
 # Values whose stored form would say too little, or too much.
@@ -69,13 +69,13 @@ class PlainSerializer:
             return self._cipher.decrypt(cipher_name, data)
         except ValueError:
             raise UnreadableError(
-                f"The thread is encrypted with another key than {_KEY}."
+                f"The thread is encrypted with another key than {KEY_VARIABLE}."
             ) from None
 
     @cached_property
     def _cipher(self) -> CipherProtocol:
-        if not os.environ.get(_KEY):
-            raise UnreadableError(f"The thread is encrypted. Set {_KEY} to read it.")
+        if not os.environ.get(KEY_VARIABLE):
+            raise UnreadableError(f"The thread is encrypted. Set {KEY_VARIABLE} to read it.")
         try:
             return EncryptedSerializer.from_pycryptodome_aes().cipher
         except (ImportError, ValueError) as error:

@@ -38,10 +38,10 @@ KeyPrefix = Annotated[
     str, typer.Option("--key-prefix", metavar="TEXT", help="The saver's prefix option.")
 ]
 IdPrefix = Annotated[
-    str | None, typer.Option("--prefix", metavar="TEXT", help="The threads whose id starts so.")
+    str | None, typer.Option("--prefix", metavar="TEXT", help="Only ids that start with this.")
 ]
 ThreadId = Annotated[str, typer.Argument(metavar="THREAD", help="A thread's id.")]
-ThreadIds = Annotated[list[str] | None, typer.Argument(metavar="[THREAD]...", help="Thread ids.")]
+ThreadIds = Annotated[list[str] | None, typer.Argument(metavar="THREAD", help="Thread ids.")]
 Ttl = Annotated[
     timedelta | None, duration_option("--ttl", "Let the new threads expire after this idle time.")
 ]

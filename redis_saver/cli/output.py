@@ -121,17 +121,18 @@ def confirm(question: str, about: Iterable[str] = ()) -> None:
 
 
 @contextlib.contextmanager
-def progress(doing: str, total: int | None = None) -> Iterator[Callable[[str], None]]:
+def progress(
+    doing: str, total: int | None = None, *, finished: list[str] | None = None
+) -> Iterator[Callable[[str], None]]:
     """Yields a function to call with each finished thread. Draws only on a terminal."""
-    with Progress(
-        doing,
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-        console=_console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
-        disable=not sys.stderr.isatty(),
-    ) as bar:
-        task = bar.add_task(doing, total=total)
-        yield lambda _thread_id: bar.advance(task)
+    columns = (doing, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    bar = Progress(*columns, console=_console(stderr=True), transient=True, redirect_stdout=False)
+    task = bar.add_task(doing, total=total)
+
+    def advance(thread_id: str) -> None:
+        bar.advance(task)
+        if finished is not None:
+            finished.append(thread_id)
+
+    with bar if sys.stderr.isatty() else contextlib.nullcontext():
+        yield advance

@@ -16,15 +16,19 @@ def select(
     """The named threads, which must exist, or those with the prefix, or all."""
     if thread_ids and prefix is not None:
         raise CommandError("Give thread ids or --prefix, not both.")
-    if prefix == "":
-        # An unset shell variable must not select everything.
-        raise CommandError("--prefix must not be empty.")
     if not thread_ids:
-        return stored.thread_ids(saver, prefix or "")
+        return stored.thread_ids(saver, checked_prefix(prefix))
     for thread_id in thread_ids:
         if not stored.exists(saver, thread_id):
             raise no_such_thread(thread_id, key_prefix)
     return list(dict.fromkeys(thread_ids))
+
+
+def checked_prefix(prefix: str | None) -> str:
+    if prefix == "":
+        # An unset shell variable must not select everything.
+        raise CommandError("--prefix must not be empty.")
+    return prefix or ""
 
 
 def confirm(question: str, thread_ids: Sequence[str]) -> None:

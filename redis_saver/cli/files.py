@@ -1,0 +1,208 @@
+"""`export`, `import` and `archive`: threads to and from files."""
+
+import contextlib
+import shutil
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from redis_saver import transfer
+from redis_saver.cli import output, selection, stored
+from redis_saver.cli.errors import CommandError
+from redis_saver.cli.options import (
+    DEFAULT_KEY_PREFIX,
+    AsJson,
+    DryRun,
+    IdPrefix,
+    KeyPrefix,
+    ThreadIds,
+    Ttl,
+    Url,
+    Yes,
+    duration_option,
+    open_saver,
+)
+from redis_saver.errors import CorruptThreadError
+
+_STANDARD_STREAM = "-"
+
+
+def export(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="Where to write; - for stdout.")],
+    thread_ids: ThreadIds = None,
+    prefix: IdPrefix = None,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    as_json: AsJson = False,
+    url: Url = None,
+    key_prefix: KeyPrefix = DEFAULT_KEY_PREFIX,
+) -> None:
+    """Write threads to a file; all of them by default."""
+    piped = file == _STANDARD_STREAM
+    if piped and not dry_run and (as_json or sys.stdout.isatty()):
+        raise CommandError("An export is binary: redirect stdout, and leave out --json.")
+    with open_saver(url, key_prefix) as saver:
+        chosen = selection.select(saver, key_prefix, thread_ids, prefix)
+        if not chosen:
+            # A wrong prefix must not pass for a backup, or replace one.
+            raise CommandError(f"No threads found under the key prefix {key_prefix!r}.")
+        if dry_run:
+            summary = f"Would export {output.count(len(chosen), 'thread')} to {file}."
+            selection.report(summary, chosen, dry_run=True, as_json=as_json)
+            return
+        if not (piped or yes) and Path(file).is_file():
+            output.confirm(f"Replace {file}?")
+        exported: list[str] = []
+        with output.progress("Exporting", len(chosen), finished=exported) as advance:
+            target = sys.stdout.buffer if piped else file
+            transfer.export_threads(
+                saver, target, thread_ids or None, prefix=prefix or "", progress=advance
+            )
+    summary = f"Exported {output.count(len(exported), 'thread')}"
+    if piped:
+        output.note(f"{summary}.")
+    else:
+        selection.report(f"{summary} to {file}.", exported, dry_run=False, as_json=as_json)
+
+
+def import_(
+    files: Annotated[
+        list[str],
+        typer.Argument(metavar="FILE", help="Exports, an archive's directory, or - for stdin."),
+    ],
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace threads that exist.")
+    ] = False,
+    skip_existing: Annotated[
+        bool, typer.Option("--skip-existing", help="Leave threads that exist as they are.")
+    ] = False,
+    ttl: Ttl = None,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    as_json: AsJson = False,
+    url: Url = None,
+    key_prefix: KeyPrefix = DEFAULT_KEY_PREFIX,
+) -> None:
+    """Store the threads of exports or archives."""
+    if overwrite and skip_existing:
+        raise CommandError("Pass --overwrite or --skip-existing, not both.")
+    with open_saver(url, key_prefix, ttl=ttl) as saver, _as_paths(files) as paths:
+        found = _scan(paths)
+        existing = [thread_id for thread_id in found if stored.exists(saver, thread_id)]
+        repeated = [thread_id for thread_id, copies in found.items() if copies > 1]
+        if repeated and not overwrite:
+            raise CommandError(
+                f"Thread {repeated[0]!r} is in several of the files. Name the one to import, "
+                "or pass --overwrite to keep the last."
+            )
+        if existing and not (overwrite or skip_existing):
+            raise CommandError(
+                f"Redis already has {output.count(len(existing), 'thread')} of these, such as "
+                f"{existing[0]!r}. Nothing was imported. Pass --skip-existing or --overwrite."
+            )
+        if existing and overwrite and not (yes or dry_run):
+            selection.confirm(f"Overwrite {output.count(len(existing), 'thread')}?", existing)
+        if not dry_run:
+            with output.progress("Importing", found.total()) as advance:
+                for path in paths:
+                    transfer.import_threads(
+                        saver,
+                        path,
+                        overwrite=overwrite,
+                        skip_existing=skip_existing,
+                        progress=advance,
+                    )
+    skipped = set(existing if skip_existing else ())
+    imported = [thread_id for thread_id in found if thread_id not in skipped]
+    summary = f"{'Would import' if dry_run else 'Imported'} {output.count(len(imported), 'thread')}"
+    if existing:
+        summary += f", {'overwriting' if overwrite else 'skipping'} {len(existing):,} in Redis"
+    selection.report(f"{summary}.", imported, dry_run=dry_run, as_json=as_json, existing=existing)
+
+
+@contextlib.contextmanager
+def _as_paths(files: list[str]) -> Iterator[list[Path]]:
+    """Each is read twice, to check it and to store it, so a pipe is saved to a file."""
+    paths: list[Path] = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for file in files:
+            path, piped = Path(file), file == _STANDARD_STREAM
+            if piped and sys.stdin.isatty():
+                raise CommandError("An export is binary: redirect stdin, or name a file.")
+            if piped or not (path.is_file() or path.is_dir()):
+                paths.append(Path(scratch, f"pipe-{len(paths)}"))
+                source = contextlib.nullcontext(sys.stdin.buffer) if piped else path.open("rb")
+                with source as stream, paths[-1].open("wb") as copy:
+                    shutil.copyfileobj(stream, copy)
+            elif path.is_file():
+                paths.append(path)
+            elif archived := sorted(path.glob("*.threads")):
+                paths += archived
+            else:
+                raise CommandError(f"{file} holds no *.threads files.")
+        yield paths
+
+
+def _scan(paths: list[Path]) -> Counter[str]:
+    found: Counter[str] = Counter()
+    with output.progress("Checking") as advance:
+        for path in paths:
+            try:
+                for thread_id in transfer.scan_export(path):
+                    found[thread_id] += 1
+                    advance(thread_id)
+            except CorruptThreadError as error:
+                raise CommandError(f"{path.name}: {error} Nothing was imported.") from error
+    return found
+
+
+def archive(
+    directory: Annotated[Path, typer.Argument(metavar="DIRECTORY", help="Where the files go.")],
+    idle_for: Annotated[timedelta, duration_option("--idle-for", "Not written to for this long.")],
+    prefix: IdPrefix = None,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    as_json: AsJson = False,
+    url: Url = None,
+    key_prefix: KeyPrefix = DEFAULT_KEY_PREFIX,
+) -> None:
+    """Move idle threads out of Redis, into files."""
+    prefix = selection.checked_prefix(prefix)
+    with open_saver(url, key_prefix) as saver:
+        idle = [
+            (info.thread_id, bool(info.pinned or info.lock))
+            for info in saver.list_threads(prefix, idle_for=idle_for)
+        ]
+        due = [thread_id for thread_id, stays in idle if not stays]
+        threads = output.count(len(due), "thread")
+        if dry_run:
+            summary = f"Would archive {threads} to {directory}."
+            selection.report(summary, due, dry_run=True, as_json=as_json)
+            return
+        result = transfer.ArchiveResult()
+        if due and not yes:
+            selection.confirm(f"Move {threads} out of Redis, to {directory}?", due)
+        if due or yes:
+            with output.progress("Archiving", len(idle)) as advance:
+                result = transfer.archive(
+                    saver, directory, idle_for=idle_for, prefix=prefix, progress=advance
+                )
+    reasons = Counter(result.skipped.values())
+    summary = f"Archived {output.count(len(result.archived), 'thread')} to {directory}."
+    if reasons:
+        summary += f" Left in Redis: {', '.join(f'{n:,} {why}' for why, n in reasons.items())}."
+    paths = {thread_id: str(path) for thread_id, path in result.archived.items()}
+    selection.report(
+        summary, list(paths), dry_run=False, as_json=as_json, files=paths, skipped=result.skipped
+    )
+    if damaged := [thread_id for thread_id, why in result.skipped.items() if why == "damaged"]:
+        raise CommandError(
+            f"Could not archive {output.count(len(damaged), 'damaged thread')}, "
+            f"such as {damaged[0]!r}."
+        )

@@ -1,0 +1,58 @@
+"""`migrate`: copying threads from another LangGraph saver."""
+
+import dataclasses
+from typing import Annotated
+
+import typer
+
+from redis_saver import transfer
+from redis_saver.cli import output
+from redis_saver.cli.errors import CommandError
+from redis_saver.cli.options import (
+    DEFAULT_KEY_PREFIX,
+    AsJson,
+    KeyPrefix,
+    ThreadIds,
+    Ttl,
+    Url,
+    open_saver,
+)
+from redis_saver.cli.sources import open_source
+
+
+def migrate(
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="SOURCE", help="A SQLite file, a postgresql:// URL or module:attribute."
+        ),
+    ],
+    thread_ids: ThreadIds = None,
+    ttl: Ttl = None,
+    as_json: AsJson = False,
+    url: Url = None,
+    key_prefix: KeyPrefix = DEFAULT_KEY_PREFIX,
+) -> None:
+    """Copy threads from another LangGraph saver."""
+    with (
+        open_source(source) as origin,
+        # The source's serializer, so that what was encrypted stays so.
+        open_saver(url, key_prefix, ttl=ttl, serde=origin.serde) as saver,
+    ):
+        saver.setup()
+        total = len(thread_ids) if thread_ids else None
+        with output.progress("Copying", total) as advance:
+            result = transfer.migrate(origin, saver, thread_ids or None, progress=advance)
+    left = result.conflicts | result.failed
+    if as_json:
+        output.say_json(dataclasses.asdict(result))
+    else:
+        for thread_id, reason in left.items():
+            output.say(f"Not copied: {thread_id!r}: {reason}")
+        output.say(
+            f"Copied {output.count(result.copied, 'thread')} and updated {result.updated:,}, "
+            f"verifying {output.count(result.checkpoints, 'checkpoint')}; "
+            f"{result.unchanged:,} unchanged."
+        )
+    if left:
+        raise CommandError(f"Could not migrate {output.count(len(left), 'thread')}.")

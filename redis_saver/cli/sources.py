@@ -1,0 +1,117 @@
+"""Opening the saver that `migrate` copies from. Other savers' packages are optional."""
+
+import contextlib
+import importlib
+import os
+import re
+import sqlite3
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+
+from redis_saver.cli.decoding import KEY_VARIABLE
+from redis_saver.cli.errors import CommandError
+
+Source = BaseCheckpointSaver[Any]
+
+
+def open_source(source: str) -> contextlib.AbstractContextManager[Source]:
+    # As under `python -m`: for the named module, and for the classes in the stored state.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    if source.startswith(("postgres://", "postgresql://")):
+        return _postgres(source)
+    if os.path.isfile(source):
+        return _sqlite(Path(source))
+    if re.fullmatch(r"\w[\w.]*:\w+", source):
+        return _named(source)
+    raise CommandError(f"{source} is not a SQLite file, a postgresql:// URL or module:attribute.")
+
+
+@contextlib.contextmanager
+def _needing(packages: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError:
+        raise CommandError(f"This source needs more packages: pip install {packages}") from None
+
+
+def _serde() -> SerializerProtocol | None:
+    if not os.environ.get(KEY_VARIABLE):
+        return None
+    with _needing("pycryptodome"):
+        return EncryptedSerializer.from_pycryptodome_aes()
+
+
+@contextlib.contextmanager
+def _reading(what: str, errors: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except errors as error:
+        raise CommandError(f"Cannot read checkpoints from {what}: {error}") from None
+
+
+def _decodable(saver: Source) -> Source:
+    try:
+        list(saver.list(None, limit=1))
+    except (NotImplementedError, ValueError) as error:
+        raise CommandError(
+            f"Cannot decode the source's checkpoints ({error}). If they are encrypted, set "
+            f"{KEY_VARIABLE} to their key. For another serializer, use module:attribute."
+        ) from None
+    return saver
+
+
+@contextlib.contextmanager
+def _sqlite(path: Path) -> Iterator[Source]:
+    with _needing("langgraph-checkpoint-sqlite"):
+        from langgraph.checkpoint.sqlite import SqliteSaver
+
+    with (
+        _reading(str(path), sqlite3.Error),
+        contextlib.closing(sqlite3.connect(path, check_same_thread=False)) as connection,
+    ):
+        # The saver would add its tables to a wrong file, and find no threads there.
+        connection.execute("SELECT thread_id FROM checkpoints LIMIT 1").fetchall()
+        yield _decodable(SqliteSaver(connection, serde=_serde()))
+
+
+@contextlib.contextmanager
+def _postgres(url: str) -> Iterator[Source]:
+    with _needing("langgraph-checkpoint-postgres 'psycopg[binary]'"):
+        import psycopg
+        from langgraph.checkpoint.postgres import PostgresSaver
+        from psycopg.conninfo import conninfo_to_dict
+        from psycopg.rows import dict_row
+
+    with _reading("PostgreSQL", psycopg.Error):
+        settings: dict[str, Any] = {"connect_timeout": 5, **conninfo_to_dict(url)}
+        with psycopg.connect(
+            autocommit=True, prepare_threshold=None, row_factory=dict_row, **settings
+        ) as connection:
+            yield _decodable(PostgresSaver(connection, serde=_serde()))
+
+
+@contextlib.contextmanager
+def _named(source: str) -> Iterator[Source]:
+    module, _, attribute = source.partition(":")
+    with contextlib.ExitStack() as stack:
+        try:
+            found = getattr(importlib.import_module(module), attribute)
+            if not isinstance(found, BaseCheckpointSaver) and callable(found):
+                found = found()
+            # What most savers' `from_conn_string` returns.
+            if not isinstance(found, BaseCheckpointSaver) and hasattr(found, "__enter__"):
+                found = stack.enter_context(found)
+        except Exception as error:
+            raise CommandError(f"Cannot load {source}: {type(error).__name__}: {error}") from error
+        if not isinstance(found, BaseCheckpointSaver):
+            raise CommandError(f"{source} is a {type(found).__name__}, not a LangGraph saver.")
+        if type(found).list is BaseCheckpointSaver.list:
+            raise CommandError(f"{source} has no blocking methods. Call amigrate from Python.")
+        yield found

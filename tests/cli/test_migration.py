@@ -1,0 +1,90 @@
+import contextlib
+import sqlite3
+import sys
+
+import pytest
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+from langgraph.checkpoint.sqlite import SqliteSaver
+from langgraph.types import Command
+
+from tests.support.graphs import ask, chain, config, say, texts
+from tests.support.ports import HOST, ReservedPort
+
+
+@pytest.fixture(autouse=True)
+def own_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+def fill_sqlite(serde=None):
+    with contextlib.closing(sqlite3.connect("old.db", check_same_thread=False)) as connection:
+        graph = chain(SqliteSaver(connection, serde=serde), ask)
+        for thread_id in "ab":
+            graph.invoke(say("hi"), config(thread_id))
+
+
+def test_from_sqlite(cli, saver, stored_ids):
+    fill_sqlite()
+    assert cli("migrate", "old.db", "a", "--ttl", "1d").status == 0
+    assert stored_ids() == ["a"] and saver.thread_info("a").ttl
+    result = cli("migrate", "old.db", "--json").json
+    assert (result["copied"], result["unchanged"]) == (1, 1)
+    assert texts(chain(saver, ask).invoke(Command(resume="yes"), config("b"))) == ["hi", "got:yes"]
+
+
+def test_a_thread_that_was_not_copied_fails_the_command(cli, talk, stored_ids):
+    fill_sqlite()
+    talk("a")
+    result = cli("migrate", "old.db")
+    assert "1 thread" in result.error and "Not copied: 'a'" in result.out
+    assert stored_ids() == ["a", "b"]
+
+
+def test_what_was_encrypted_stays_so(cli, monkeypatch):
+    fill_sqlite(EncryptedSerializer.from_pycryptodome_aes(key=b"k" * 32))
+    assert "LANGGRAPH_AES_KEY" in cli("migrate", "old.db").error
+    monkeypatch.setenv("LANGGRAPH_AES_KEY", "w" * 32)
+    assert "their key" in cli("migrate", "old.db").error
+    monkeypatch.setenv("LANGGRAPH_AES_KEY", "k" * 32)
+    assert cli("migrate", "old.db").status == 0
+    monkeypatch.delenv("LANGGRAPH_AES_KEY")
+    assert "encrypted" in cli("show", "a").error
+
+
+def test_from_a_named_saver(cli, stored_ids, tmp_path):
+    fill_sqlite()
+    (tmp_path / "old_app.py").write_text(
+        "from langgraph.checkpoint.sqlite import SqliteSaver\n"
+        "def saver(): return SqliteSaver.from_conn_string('old.db')\n"
+        "number = 1\n"
+        "from langgraph.checkpoint.base import BaseCheckpointSaver\n"
+    )
+    assert "no blocking methods" in cli("migrate", "old_app:BaseCheckpointSaver").error
+    assert "not a LangGraph saver" in cli("migrate", "old_app:number").error
+    assert "no attribute" in cli("migrate", "old_app:typo").error
+    assert cli("migrate", "old_app:saver").status == 0
+    assert stored_ids() == ["a", "b"]
+
+
+def test_a_wrong_source_is_an_error_and_is_left_alone(cli, tmp_path):
+    assert "not a SQLite file" in cli("migrate", "missing.db").error
+    (tmp_path / "empty.db").touch()
+    assert "no such table" in cli("migrate", "empty.db").error
+    assert [(path.name, path.stat().st_size) for path in tmp_path.iterdir()] == [("empty.db", 0)]
+
+
+def test_a_missing_package_is_named(cli, monkeypatch):
+    fill_sqlite()
+    monkeypatch.setitem(sys.modules, "langgraph.checkpoint.sqlite", None)
+    assert "pip install langgraph-checkpoint-sqlite" in cli("migrate", "old.db").error
+
+
+@pytest.mark.parametrize("password", ["hunter2", "hunter%2"])
+def test_postgres_errors_hold_no_password(cli, password):
+    port = ReservedPort()
+    try:
+        error = cli("migrate", f"postgresql://app:{password}@{HOST}:{port.number}/app").error
+    finally:
+        port.release()
+    assert "PostgreSQL" in error and "hunter" not in error
