@@ -4,6 +4,7 @@
 -- req.freeze              first copy the thread to KEYS[8] and KEYS[9]; `req.frozen` reads those
 -- Status: ok, unknown.
 local FROZEN_DATA, FROZEN_ORDER = KEYS[8], KEYS[9]
+local PAGE_BYTES = 1048576
 
 if req.freeze then
   open_thread()
@@ -13,6 +14,7 @@ if req.freeze then
 end
 if req.frozen then
   DATA, ORDER = FROZEN_DATA, FROZEN_ORDER
+  if call('EXISTS', DATA, ORDER) < 2 then return reply('unknown') end
   call('PEXPIRE', DATA, req.patience)
   call('PEXPIRE', ORDER, req.patience)
 end
@@ -22,7 +24,9 @@ if not thread then return reply('unknown') end
 local result = {
   version = thread.version, stamp = thread.version .. ':' .. int(thread.stamp), members = {}}
 if req.cursor then
-  local page = call('HSCAN', DATA, req.cursor, 'COUNT', PAGE)
+  -- Fewer fields at a time from a thread whose values are large.
+  local count = math.min(PAGE, math.ceil(PAGE_BYTES * thread.fields / math.max(thread.bytes, 1)))
+  local page = call('HSCAN', DATA, req.cursor, 'COUNT', count)
   result.cursor = page[1] ~= '0' and page[1] or nil
   for _, text in ipairs(page[2]) do attach(text) end
 end

@@ -2,7 +2,8 @@
 -- req.page        its number, from 1; ARGV[2...] are its fields, `req.members` its members
 -- req.commit      the number of pages sent: make them the thread
 -- req.overwrite   replace an existing thread; with `req.version`, only one at that version
--- req.as_new      leave the source's age, retention and idempotency records behind
+-- req.as_new      leave the source's age, retention and idempotency records behind;
+--                 a thread that is replaced keeps its own age and retention
 -- req.discard     throw the pages away
 -- Status: ok, exists, busy, incomplete, invalid.
 local STAGED_DATA, STAGED_ORDER = KEYS[8], KEYS[9]
@@ -35,13 +36,16 @@ if req.version and current_version() ~= req.version then return reply('exists') 
 if held_until() and not owns_lock() then return reply('busy') end
 if pages ~= req.commit then return reply('incomplete') end
 local staged = call('HMGET', STAGED_DATA, 'format', 'thread')
+if (tonumber(staged[1]) or 0) > tonumber(FORMAT) then
+  error('REDIS_SAVER_FORMAT ' .. int(tonumber(staged[1])) .. ';')
+end
 local valid, source = pcall(unseal, 'thread', staged[2])
 if not valid or staged[1] ~= FORMAT or call('HLEN', STAGED_DATA) - 1 ~= source.fields
   or call('ZCARD', STAGED_ORDER) ~= source.members then
   return reply('invalid')
 end
 
-local fence = thread and thread.fence
+local replaced = thread or {}
 call('UNLINK', DATA, ORDER)
 call('RENAME', STAGED_DATA, DATA)
 call('RENAME', STAGED_ORDER, ORDER)
@@ -56,10 +60,11 @@ thread.rev = thread.rev + 1
 thread.writer, thread.restored_by = req.op, req.op
 thread.version = req.op .. '.' .. int(thread.rev)
 thread.undo, thread.finals, thread.last_put = nil, nil, nil
-thread.fence, thread.ttl = math.max(fence or 0, thread.fence or 0), req.ttl
+thread.fence, thread.ttl = math.max(replaced.fence or 0, thread.fence or 0), req.ttl
 thread.updated = math.floor(now_us / 10)
 if req.as_new then
-  thread.created, thread.pinned, thread.own_ttl, thread.request = now, nil, nil, nil
+  thread.created, thread.request = replaced.created or now, nil
+  thread.pinned, thread.own_ttl = replaced.pinned, replaced.own_ttl
   for _, member in ipairs(members('=', -1)) do forget_request(key_of(member)) end
 end
 sweep_index(16)

@@ -16,9 +16,24 @@ from redis_saver.errors import (
 from redis_saver.info import LockInfo, ThreadInfo
 from redis_saver.locking import exclusive, fencing_token
 from redis_saver.saver import AsyncRedisSaver, RedisSaver
+from redis_saver.transfer import (
+    ArchiveResult,
+    MigrationResult,
+    aarchive,
+    aexport_threads,
+    aimport_threads,
+    amigrate,
+    archive,
+    ascan_export,
+    export_threads,
+    import_threads,
+    migrate,
+    scan_export,
+)
 
 __all__ = [
     "AlreadyCompletedError",
+    "ArchiveResult",
     "AsyncRedisSaver",
     "ConflictError",
     "CorruptThreadError",
@@ -26,6 +41,7 @@ __all__ = [
     "LeaseLostError",
     "LimitExceededError",
     "LockInfo",
+    "MigrationResult",
     "RedisSaver",
     "RedisSaverError",
     "RunCancelledError",
@@ -33,6 +49,16 @@ __all__ = [
     "ThreadBusyError",
     "ThreadInfo",
     "ThreadNotFoundError",
+    "aarchive",
+    "aexport_threads",
+    "aimport_threads",
+    "amigrate",
+    "archive",
+    "ascan_export",
     "exclusive",
+    "export_threads",
     "fencing_token",
+    "import_threads",
+    "migrate",
+    "scan_export",
 ]

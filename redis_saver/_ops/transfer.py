@@ -1,19 +1,20 @@
 """Moving a thread as raw pages: a consistent snapshot out, and one atomic step in."""
 
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from redis_saver._io.faults import damaged
-from redis_saver._io.requests import Op
+from redis_saver._io.requests import Op, Shield, T
 from redis_saver._ops.refusals import refusal
 from redis_saver._ops.state import held_token
 from redis_saver._ops.store import Store
 from redis_saver._storage.keys import Thread, random_id
 from redis_saver._telemetry import logger
-from redis_saver.errors import StorageUnavailableError
+from redis_saver.errors import CorruptThreadError, StorageUnavailableError
 
 _UNDISTURBED_ATTEMPTS = 3
 # Scratch keys that a crashed caller leaves behind go after this long.
-_SCRATCH_MS = 10 * 60 * 1000
+SCRATCH_MS = 10 * 60 * 1000
 
 
 class RawPage(NamedTuple):
@@ -34,27 +35,60 @@ def snapshot(store: Store, thread: Thread, sink: Sink) -> Op[str | None]:
 
     No writer waits. If the thread keeps changing, Redis is asked to copy it in one step.
     """
-    for attempt in range(_UNDISTURBED_ATTEMPTS + 1):
-        frozen = attempt == _UNDISTURBED_ATTEMPTS or None
-        scratch = thread.scratch_keys() if frozen else ()
-        request: dict[str, Any] = {"cursor": "0", "after": "", "freeze": frozen}
-        stamp = None
-        while True:
-            request.update(frozen=frozen, patience=_SCRATCH_MS)
-            reply = yield from store.call("dump", thread, request, scratch=scratch)
-            if reply.status == "unknown" and stamp is None:
-                return None
-            stamp = stamp or reply["stamp"]
-            if reply.get("stamp") != stamp:
-                break
-            yield from sink.add(RawPage(reply.payloads[1:], reply["members"]))
-            request = {"cursor": reply.get("cursor"), "after": reply.get("after")}
-            if not any(request.values()):
-                if frozen:
-                    yield from store.call("restore", thread, {"discard": True}, scratch=scratch)
-                return str(reply["version"])
+    for _ in range(_UNDISTURBED_ATTEMPTS):
+        with contextlib.suppress(_DisturbedError):
+            return (yield from _read_pages(store, thread, sink, ()))
         yield from sink.restart()
-    raise StorageUnavailableError("its snapshot was lost while it was read. Try again.", thread.id)
+    frozen = thread.scratch_keys()
+    try:
+        version = yield from or_clean_up(
+            _read_pages(store, thread, sink, frozen), lambda: _discard(store, thread, frozen)
+        )
+    except _DisturbedError:
+        message = "its snapshot was lost while it was read. Try again."
+        raise StorageUnavailableError(message, thread.id) from None
+    yield from _discard(store, thread, frozen)
+    return version
+
+
+class _DisturbedError(Exception):
+    """The pages are not all of one state."""
+
+
+def _read_pages(store: Store, thread: Thread, sink: Sink, frozen: Sequence[str]) -> Op[str | None]:
+    request: dict[str, Any] = {"cursor": "0", "after": "", "freeze": bool(frozen) or None}
+    stamp = None
+    while True:
+        request.update(frozen=bool(frozen) or None, patience=SCRATCH_MS)
+        reply = yield from store.call("dump", thread, request, scratch=frozen)
+        if reply.status == "unknown" and stamp is None:
+            return None
+        stamp = stamp or reply["stamp"]
+        if reply.get("stamp") != stamp:
+            raise _DisturbedError
+        yield from sink.add(RawPage(reply.payloads[1:], reply["members"]))
+        request = {"cursor": reply.get("cursor"), "after": reply.get("after")}
+        if not any(request.values()):
+            return str(reply["version"])
+
+
+def _discard(store: Store, thread: Thread, scratch: Sequence[str]) -> Op[None]:
+    """Tries once. Scratch keys expire by themselves, so a failure here need not stop anything."""
+    try:
+        yield from store.call("restore", thread, {"discard": True}, scratch=scratch, patience=0)
+    except StorageUnavailableError as error:
+        logger.warning("Could not discard a temporary copy, which will expire: %s", error)
+
+
+def or_clean_up(op: Op[T], clean_up: Callable[[], Op[None]]) -> Op[T]:
+    """Runs `clean_up` if `op` fails or is cancelled."""
+    try:
+        return (yield from op)
+    except GeneratorExit:
+        raise
+    except BaseException:
+        yield Shield(clean_up())
+        raise
 
 
 class Restore:
@@ -67,23 +101,43 @@ class Restore:
 
     def add(self, page: RawPage) -> Op[None]:
         self._pages += 1
-        request = {"page": self._pages, "members": page.members, "patience": _SCRATCH_MS}
+        request = {"page": self._pages, "members": page.members, "patience": SCRATCH_MS}
         yield from self._call(request, page.fields)
 
     def restart(self) -> Op[None]:
         if self._pages:
-            self._pages = 0
-            yield from self._call({"discard": True})
             # A page that is still on its way must not land in the next attempt.
-            self._scratch = self._thread.scratch_keys()
+            used, self._scratch, self._pages = self._scratch, self._thread.scratch_keys(), 0
+            yield from _discard(self._store, self._thread, used)
+
+    def or_discard(self, op: Op[T]) -> Op[T]:
+        """Runs `op`, which fills and commits this, and leaves no pages behind if it fails."""
+        return or_clean_up(op, self.restart)
+
+    def copy_from(self, source: Thread, **commit: Any) -> Op[bool]:
+        """Returns whether there was a source."""
+
+        def copy() -> Op[bool]:
+            if (yield from snapshot(self._store, source, self)) is None:
+                return False
+            yield from self.commit(**commit)
+            return True
+
+        return self.or_discard(copy())
 
     def commit(
-        self, *, overwrite: bool = False, only_at: str | None = None, as_new: bool = False
+        self,
+        *,
+        overwrite: bool = False,
+        only_at: str | None = None,
+        as_new: bool = False,
+        mark: str = "",
     ) -> Op[None]:
+        """The thread's version starts with `mark` until it is next written."""
         store = self._store
         request = {
             "commit": self._pages,
-            "op": random_id(),
+            "op": mark + random_id(),
             "overwrite": overwrite or None,
             "version": only_at,
             "as_new": as_new or None,
@@ -92,16 +146,7 @@ class Restore:
         }
         yield from self._call(request)
         self._pages = 0
-
-    def discard_after_error(self) -> Op[None]:
-        try:
-            if self._pages:
-                request = {"discard": True}
-                yield from self._store.call(
-                    "restore", self._thread, request, scratch=self._scratch, patience=0
-                )
-        except StorageUnavailableError as error:
-            logger.warning("Could not discard half a copy, which will expire: %s", error)
+        store.cache.forget(self._thread.id)
 
     def _call(self, request: dict[str, Any], fields: list[bytes] | None = None) -> Op[None]:
         store, thread = self._store, self._thread
@@ -111,17 +156,12 @@ class Restore:
         if reply.status == "incomplete":
             raise StorageUnavailableError("a part of its copy was lost. Try again.", thread.id)
         if reply.status == "invalid":
-            raise damaged(thread.id, "the copy to be stored is not a whole thread")
+            message = "the copy to be stored is not a whole thread. Export or copy it again."
+            raise CorruptThreadError(message, thread.id)
         if reply.status != "ok":
             raise refusal(reply.status, thread.id)
 
 
 def copy_thread(store: Store, source: Thread, target: Thread, **commit: Any) -> Op[None]:
     """Does nothing if there is no source. `commit` is passed to `Restore.commit`."""
-    restore = Restore(store, target)
-    try:
-        if (yield from snapshot(store, source, restore)) is not None:
-            yield from restore.commit(**commit)
-    except Exception:
-        yield from restore.discard_after_error()
-        raise
+    yield from Restore(store, target).copy_from(source, **commit)

@@ -1,0 +1,37 @@
+"""The arguments that the transfer functions share, checked before any work starts."""
+
+import io
+import os
+from collections.abc import Callable, Iterable
+from typing import IO, Any
+
+from redis_saver._storage.keys import thread_name
+from redis_saver.saver import ThreadId
+
+Path = str | os.PathLike[str]
+File = Path | IO[bytes] | io.BufferedIOBase | io.RawIOBase
+Progress = Callable[[str], object]
+
+
+def reporter(progress: Progress | None) -> Progress:
+    if progress is not None and not callable(progress):
+        raise TypeError(f"progress must be a function that takes a thread id, not {progress!r}")
+    return (lambda thread_id: None) if progress is None else progress
+
+
+def distinct_ids(thread_ids: Iterable[ThreadId]) -> list[ThreadId]:
+    if isinstance(thread_ids, str | bytes) or not isinstance(thread_ids, Iterable):
+        raise TypeError(f"thread_ids must be a list of ids, not {thread_ids!r}")
+    return list({thread_name(thread_id): thread_id for thread_id in thread_ids}.values())
+
+
+def check_prefix(prefix: object) -> None:
+    if not isinstance(prefix, str):
+        raise TypeError(f"prefix must be a string, not {prefix!r}")
+
+
+def binary_stream(file: object, method: str) -> Any:
+    if isinstance(file, io.TextIOBase) or not hasattr(file, method):
+        mode = f"{method[0]}b"
+        raise TypeError(f"file must be a path or a file opened with {mode!r}, not {type(file)}")
+    return file

@@ -1,0 +1,206 @@
+"""Rebuilding another saver's thread out of sight, and checking it against the original."""
+
+import copy
+import dataclasses
+import secrets
+from collections import Counter, deque
+from typing import Any
+
+from langgraph.checkpoint.base import WRITES_IDX_MAP, CheckpointTuple
+from langgraph.checkpoint.serde.types import RESUME
+
+from redis_saver._graph import beta
+from redis_saver._io.requests import Lane, Op
+from redis_saver._ops import delta, finding, read, retention, transcripts, write
+from redis_saver._ops.store import Store
+from redis_saver._ops.transfer import SCRATCH_MS
+from redis_saver._storage.memory import Cache
+from redis_saver._storage.serializer import Serializer
+from redis_saver._telemetry import logger
+from redis_saver.errors import StorageUnavailableError
+from redis_saver.transfer._compare import difference, same, same_writes
+from redis_saver.transfer._source import Place, Source, config_at, parent_of, place_of
+from redis_saver.transfer._task_paths import task_paths
+
+_CACHE_BYTES = 256 << 20
+
+
+class NotCopiedError(Exception):
+    """Says why one thread cannot be copied faithfully."""
+
+
+SOURCE_MOVED = "it changed at the source while it was copied; run the migration again"
+
+
+def variant(store: Store, **options: Any) -> Store:
+    """The same connections with other options. By default it caches and renews nothing."""
+    other = copy.copy(store)
+    options = {"refresh_on_read": False, "cache_size": 0, **options}
+    other.options = dataclasses.replace(store.options, **options)
+    other.identity = (store.identity[0], other.options.prefix)
+    other.cache, other.handed_out = Cache(other.options.cache_size), deque(maxlen=1)
+    other.write_lane, other.server_checked = Lane.PLAIN, True
+    return other
+
+
+def _parents_first(parents: dict[Place, str | None], head: Place) -> list[Place]:
+    """By id, but with no child before its parent, as clocks may have it, and the latest last."""
+    ordered: dict[Place, None] = {}
+    for place in sorted(parents, key=lambda place: (place == head, place.id)):
+        line: dict[Place, None] = {}
+        while place in parents and place not in ordered and place not in line:
+            line[place] = None
+            place = Place(place.ns, parents[place] or "")
+        ordered.update(dict.fromkeys(reversed(line)))
+    return list(ordered)
+
+
+def _delta_channels(saved: CheckpointTuple) -> set[str]:
+    return beta.delta_channels(saved.checkpoint["channel_values"], saved.metadata)
+
+
+class Staging:
+    """One thread under a prefix of its own. It expires if the process dies."""
+
+    def __init__(
+        self, source: Source, thread_id: Any, target: Store, serializer: Serializer
+    ) -> None:
+        self._source, self._id, self._serializer = source, thread_id, serializer
+        prefix = f"{target.options.prefix}:staging:{secrets.token_hex(8)}"
+        self._store = variant(
+            target, prefix=prefix, ttl_ms=SCRATCH_MS, keep_last=None, cache_size=_CACHE_BYTES
+        )
+        # Without the cache, so that what is checked is what Redis holds.
+        self._reader = variant(self._store)
+        self.thread = self._store.thread(thread_id)
+        self._transcripts: dict[tuple[str, str], tuple[Place, beta.TranscriptRef]] = {}
+
+    def fill(self, parents: dict[Place, str | None], head: Place) -> Op[None]:
+        order = _parents_first(parents, head)
+        children = {Place(place.ns, parents[place] or ""): place for place in order}
+        for place in order:
+            saved = yield from self._source.get(self._id, place)
+            if not saved or place_of(saved) != place:
+                raise NotCopiedError(SOURCE_MOVED)
+            yield from self._put(saved)
+            yield from self._put_writes(saved, children.get(place))
+            yield from self._check_checkpoint(saved)
+            if place not in children:
+                yield from self._check_delta_history(saved)
+        yield from self._check_transcripts()
+        yield from self._check_whole(len(order), head)
+
+    def trim(self, keep_last: int) -> Op[None]:
+        return retention.prune(self._store, [self._id], "keep_latest", keep_last)
+
+    def discard(self) -> Op[None]:
+        try:
+            yield from retention.delete(variant(self._store, retry_timeout=0), self.thread)
+        except StorageUnavailableError as error:
+            logger.warning("Could not discard a temporary copy, which will expire: %s", error)
+
+    def _put(self, saved: CheckpointTuple) -> Op[None]:
+        place, checkpoint = place_of(saved), saved.checkpoint.copy()
+        values = checkpoint["channel_values"] = dict(checkpoint["channel_values"])
+        # Every channel counts as new: equal versions need not mean equal values in every saver.
+        new_versions = dict(checkpoint["channel_versions"])
+        for channel, ref in values.items():
+            if type(ref) is beta.TranscriptRef:
+                if appended := (yield from self._new_entries(place, ref)):
+                    values[channel] = appended
+                else:
+                    new_versions.pop(channel, None)
+        config = config_at(self._id, Place(place.ns, parent_of(saved) or ""))
+        yield from write.put(
+            self._store, self._serializer, config, checkpoint, saved.metadata, new_versions
+        )
+
+    def _new_entries(
+        self, place: Place, ref: beta.TranscriptRef
+    ) -> Op[beta.TranscriptWrite | None]:
+        known = self._transcripts.get((place.ns, ref.transcript_id))
+        base = known[1].head if known else 0
+        if known and ref.head <= base:
+            return None
+        self._transcripts[place.ns, ref.transcript_id] = place, ref
+        transcript = yield from self._source.transcript(self._id, place, ref)
+        return beta.TranscriptWrite(ref.transcript_id, base, ref.head, transcript.entries[base:])
+
+    def _put_writes(self, saved: CheckpointTuple, child: Place | None) -> Op[None]:
+        tasks: dict[str, list[tuple[str, Any]]] = {}
+        for task_id, channel, value in saved.pending_writes or ():
+            tasks.setdefault(task_id, []).append((channel, value))
+        order = yield from self._replay_order(saved, child)
+        config = config_at(self._id, place_of(saved))
+        for task_id, path in task_paths(saved, dict.fromkeys([*order, *tasks])).items():
+            # A write's slot is its position in its batch, so batch them as a run does:
+            # questions and errors alone, then the answers and the results.
+            writes = tasks.get(task_id, [])
+            alone = [w for w in writes if w[0] in WRITES_IDX_MAP and w[0] != RESUME]
+            answers = [w for w in writes if w[0] == RESUME]
+            results = [w for w in writes if w[0] not in WRITES_IDX_MAP]
+            for batch in (alone, answers + results):
+                yield from write.put_writes(
+                    self._store, self._serializer, config, batch, task_id, path
+                )
+
+    def _replay_order(self, saved: CheckpointTuple, child: Place | None) -> Op[list[str]]:
+        """Older savers replay parallel writes in another order than they list them in."""
+        writes = saved.pending_writes or ()
+        writers = Counter(channel for _, channel in {write[:2] for write in writes})
+        shared = [name for name in _delta_channels(saved) if writers[name] > 1]
+        if not child or not shared:
+            return []
+        history = yield from self._source.delta_history(self._id, child, shared)
+        ours = {task_id for task_id, _, _ in writes}
+        orders = [[w[0] for w in history[name]["writes"] if w[0] in ours] for name in shared]
+        return [task_id for order in sorted(orders, key=len, reverse=True) for task_id in order]
+
+    def _read(self, place: Place | None) -> Op[CheckpointTuple | None]:
+        return read.get_tuple(self._reader, self._serializer, config_at(self._id, place))
+
+    def _check_checkpoint(self, saved: CheckpointTuple) -> Op[None]:
+        stored = yield from self._read(place_of(saved))
+        part = difference(saved, stored, self._serializer) if stored else "all"
+        if stored and not part and not same_writes(saved, stored, self._serializer):
+            part = "a pending write"
+        if part:
+            raise NotCopiedError(
+                f"{part} of checkpoint {saved.checkpoint['id']} reads back differently; "
+                "check that the target's serde can store and load what the source's does"
+            )
+
+    def _check_delta_history(self, saved: CheckpointTuple) -> Op[None]:
+        place = place_of(saved)
+        channels = sorted(_delta_channels(saved) - saved.checkpoint["channel_values"].keys())
+        if not channels:
+            return
+        original = yield from self._source.delta_history(self._id, place, channels)
+        config = config_at(self._id, place)
+        stored = yield from delta.channel_history(self._reader, self._serializer, config, channels)
+        for name in channels:
+            if not same(original[name], stored[name], self._serializer):
+                raise NotCopiedError(
+                    f"delta channel {name!r} would be rebuilt differently; "
+                    "the source may not list all the checkpoints that it is built from"
+                )
+
+    def _check_transcripts(self) -> Op[None]:
+        for place, ref in self._transcripts.values():
+            original = yield from self._source.transcript(self._id, place, ref)
+            stored = yield from transcripts.get_transcript(
+                self._reader, self._serializer, config_at(self._id, place), ref
+            )
+            if not same(original.entries, stored.entries, self._serializer):
+                raise NotCopiedError(f"transcript {ref.transcript_id} reads back differently")
+
+    def _check_whole(self, checkpoints: int, head: Place) -> Op[None]:
+        info = yield from finding.thread_info(self._reader, self.thread)
+        if not info or info.checkpoints != checkpoints:
+            raise NotCopiedError("its temporary copy expired; run the migration again")
+        latest = yield from self._read(None)
+        if not latest or place_of(latest) != head:
+            raise NotCopiedError(
+                "the source's latest checkpoint has a later one built on it; run the migration "
+                "again, and if that does not help, run one more turn at the source"
+            )

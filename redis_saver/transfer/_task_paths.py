@@ -1,0 +1,60 @@
+"""Finding the `task_path` of pending writes, which savers take but do not give back.
+
+It orders a step's writes when a delta channel is rebuilt. A made-up path keeps the order of the
+writes that exist, but a task that finishes after the move must fall into its place among them.
+So the real path is recovered where possible, by computing task ids as LangGraph does.
+"""
+
+from collections.abc import Iterable, Iterator
+from uuid import UUID
+
+from langgraph.checkpoint.base import CheckpointTuple
+from langgraph.checkpoint.serde.types import TASKS
+from langgraph.pregel import _algo
+from langgraph.types import Send
+
+from redis_saver._graph.steps import NULL_TASK_ID
+from redis_saver.transfer._source import place_of
+
+_PULL, _PUSH = "__pregel_pull", "__pregel_push"
+
+
+def task_paths(saved: CheckpointTuple, task_ids: Iterable[str]) -> dict[str, str]:
+    """Paths that sort the tasks in the given order."""
+    real = {NULL_TASK_ID: "", **dict(_possible_tasks(saved))}
+    paths: dict[str, str] = {}
+    last_real = ""
+    for position, task_id in enumerate(task_ids):
+        path = real.get(task_id)
+        if path is not None and (not paths or path > next(reversed(paths.values()))):
+            paths[task_id] = last_real = path
+        else:
+            paths[task_id] = f"{last_real} {position:010}"
+    return paths
+
+
+def _possible_tasks(saved: CheckpointTuple) -> Iterator[tuple[str, str]]:
+    """The ids and paths of the nodes and `Send`s that may run after a `StateGraph`'s checkpoint."""
+    checkpoint, ns = saved.checkpoint, place_of(saved).ns
+    make_id, step = getattr(_algo, "_xxhash_str", None), saved.metadata.get("step")
+    try:
+        seed = UUID(checkpoint["id"]).bytes
+    except ValueError:
+        return
+    if make_id is None or not isinstance(step, int):
+        return
+
+    def task_id(node: str, *rest: str) -> str:
+        return str(make_id(seed, f"{ns}|{node}" if ns else node, str(step + 1), node, *rest))
+
+    triggers: dict[str, set[str]] = {}
+    for channel in checkpoint["channel_versions"]:
+        if channel.startswith(("branch:to:", "join:")):
+            node = channel.rpartition(":")[2]
+            triggers.setdefault(node, {f"branch:to:{node}"}).add(channel)
+    for node, channels in triggers.items():
+        yield task_id(node, _PULL, *sorted(channels)), f"~{_PULL}, {node}"
+    for index, send in enumerate(checkpoint["channel_values"].get(TASKS) or ()):
+        if isinstance(send, Send):
+            path = f"~{_PUSH}, {index:010}, {False:010}"
+            yield task_id(send.node, _PUSH, str(index)), path

@@ -1,0 +1,127 @@
+"""Moving idle threads out of Redis, each into a file of its own."""
+
+import contextlib
+import hashlib
+import secrets
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+
+from redis_saver._io.requests import Op
+from redis_saver._ops import finding, retention
+from redis_saver._ops.store import Store
+from redis_saver._options import Duration, milliseconds
+from redis_saver._storage.keys import Thread
+from redis_saver._telemetry import logger
+from redis_saver.errors import CorruptThreadError
+from redis_saver.info import ThreadInfo
+from redis_saver.saver import Saver
+from redis_saver.transfer import _arguments, _jobs
+from redis_saver.transfer._arguments import Progress, check_prefix, reporter
+from redis_saver.transfer._jobs import off_loop
+from redis_saver.transfer._output import make_directory
+from redis_saver.transfer.exporting import Export
+
+_TICKS_PER_SECOND = 100_000
+
+
+@dataclass(frozen=True, slots=True)
+class ArchiveResult:
+    archived: dict[str, Path] = field(default_factory=dict)
+    """Each thread that has left Redis, and its file."""
+    skipped: dict[str, str] = field(default_factory=dict)
+    """Each idle thread that stayed, and why: "pinned", "running", "changed" or "damaged"."""
+
+
+def archive(
+    saver: Saver,
+    directory: _arguments.Path,
+    *,
+    idle_for: Duration,
+    prefix: str = "",
+    progress: Progress | None = None,
+) -> ArchiveResult:
+    """Export each thread not written for `idle_for`, and delete it once its file is on disk."""
+    return _jobs.run(saver, _archive(saver, directory, idle_for, prefix, reporter(progress)))
+
+
+async def aarchive(
+    saver: Saver,
+    directory: _arguments.Path,
+    *,
+    idle_for: Duration,
+    prefix: str = "",
+    progress: Progress | None = None,
+) -> ArchiveResult:
+    return await _jobs.arun(saver, _archive(saver, directory, idle_for, prefix, reporter(progress)))
+
+
+def _archive(
+    saver: Saver, directory: _arguments.Path, idle_for: Duration, prefix: str, progress: Progress
+) -> Op[ArchiveResult]:
+    check_prefix(prefix)
+    idle_ms = milliseconds("idle_for", idle_for, allow_zero=True)
+    store, folder, result = saver._store, Path(directory).absolute(), ArchiveResult()
+    yield from off_loop(make_directory, folder)
+    names = finding.Names(store, prefix)
+    while (entries := (yield from names.next_page())) is not None:
+        cutoff = (names.now - idle_ms + 1) / 1000
+        for entry in entries:
+            if entry.position[0] / _TICKS_PER_SECOND >= cutoff:
+                continue
+            thread = store.thread(entry.thread_id)
+            try:
+                outcome = yield from _archive_if_idle(store, thread, folder, cutoff)
+            except CorruptThreadError as error:
+                logger.warning("Not archived: %s", error)
+                outcome = "damaged"
+            if isinstance(outcome, Path):
+                result.archived[thread.id] = outcome
+            elif outcome:
+                result.skipped[thread.id] = outcome
+            if outcome:
+                progress(thread.id)
+    return result
+
+
+def _archive_if_idle(
+    store: Store, thread: Thread, folder: Path, cutoff: float
+) -> Op[Path | str | None]:
+    """Returns the thread's file, or why it stays, or `None` if it is not due."""
+    seen = yield from finding.thread_info(store, thread)
+    if not seen or seen.updated_at.timestamp() >= cutoff:
+        return None
+    if reason := _reason_to_stay(seen, seen.version):
+        return reason
+    path = folder / _file_name(thread.id)
+    with contextlib.closing(Export(store, path)) as export:
+        yield from export.start()
+        version = yield from export.add(thread.id)
+        if version != seen.version:
+            return version and "changed"
+        yield from export.finish()
+    # Pinning does not change the version, so look again.
+    now = yield from finding.thread_info(store, thread)
+    if now and not _reason_to_stay(now, version):
+        if (yield from retention.delete(store, thread, only_at=version)):
+            return path
+        now = yield from finding.thread_info(store, thread)
+    # The file goes only if this very thread is still in Redis. If not, it may be the last copy.
+    if not now or now.created_at != seen.created_at:
+        return path
+    yield from off_loop(path.unlink)
+    return _reason_to_stay(now, version) or "changed"
+
+
+def _reason_to_stay(info: ThreadInfo, version: str) -> str | None:
+    if info.pinned:
+        return "pinned"
+    if info.lock:
+        return "running"
+    return "changed" if info.version != version else None
+
+
+def _file_name(thread_id: str) -> str:
+    """The digest finds a thread's files, the time orders them, and the rest keeps them apart."""
+    digest = hashlib.sha256(thread_id.encode(errors="surrogatepass")).hexdigest()[:16]
+    return f"{digest}-{datetime.now(UTC):%Y%m%dT%H%M%S%fZ}-{secrets.token_hex(8)}.threads"

@@ -1,0 +1,123 @@
+"""Writing threads to an export file."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterable
+from typing import IO
+
+from redis_saver._io.requests import Op
+from redis_saver._ops import finding
+from redis_saver._ops.store import Store
+from redis_saver._ops.transfer import RawPage, snapshot
+from redis_saver.errors import ThreadNotFoundError
+from redis_saver.saver import Saver, ThreadId
+from redis_saver.transfer import _format, _jobs
+from redis_saver.transfer._arguments import File, Progress, check_prefix, distinct_ids, reporter
+from redis_saver.transfer._jobs import off_loop
+from redis_saver.transfer._output import Output
+
+_SPOOL_BYTES = 4 << 20
+
+
+def export_threads(
+    saver: Saver,
+    file: File,
+    thread_ids: Iterable[ThreadId] | None = None,
+    *,
+    prefix: str = "",
+    progress: Progress | None = None,
+) -> int:
+    """Write the named threads, or all whose id starts with `prefix`. Returns how many.
+
+    A file at the path is replaced only once the export is complete and on disk.
+    """
+    return _jobs.run(saver, _export(saver, file, thread_ids, prefix, reporter(progress)))
+
+
+async def aexport_threads(
+    saver: Saver,
+    file: File,
+    thread_ids: Iterable[ThreadId] | None = None,
+    *,
+    prefix: str = "",
+    progress: Progress | None = None,
+) -> int:
+    return await _jobs.arun(saver, _export(saver, file, thread_ids, prefix, reporter(progress)))
+
+
+def _export(
+    saver: Saver, file: File, thread_ids: Iterable[ThreadId] | None, prefix: str, progress: Progress
+) -> Op[int]:
+    check_prefix(prefix)
+    if prefix and thread_ids is not None:
+        raise ValueError("Pass either thread_ids or prefix, not both.")
+    named = None if thread_ids is None else distinct_ids(thread_ids)
+    with contextlib.closing(Export(saver._store, file)) as export:
+        yield from export.start()
+        for thread_id in map(str, named or ()):
+            if not (yield from export.add(thread_id)):
+                raise ThreadNotFoundError(
+                    "it does not exist, so the export was not completed. Check the id and the "
+                    "saver's prefix, or leave the thread out.",
+                    thread_id,
+                )
+            progress(thread_id)
+        names = finding.Names(saver._store, prefix)
+        while named is None and (entries := (yield from names.next_page())) is not None:
+            for entry in entries:
+                if (yield from export.add(entry.thread_id)):
+                    progress(entry.thread_id)
+        yield from export.finish()
+        return export.threads
+
+
+class Export:
+    """One file in the making. Unless it is finished, closing it leaves nothing at its path."""
+
+    def __init__(self, store: Store, file: File) -> None:
+        self._store, self._output = store, Output(file)
+        self.threads = 0
+
+    def start(self) -> Op[None]:
+        yield from off_loop(self._output.open)
+        yield from off_loop(self._output.write, _format.HEADER)
+
+    def add(self, thread_id: str) -> Op[str | None]:
+        """Returns the version that was written, or `None` if there is no such thread."""
+        with tempfile.SpooledTemporaryFile(_SPOOL_BYTES) as scratch:
+            spool = _Spool(thread_id, scratch)
+            version = yield from snapshot(self._store, self._store.thread(thread_id), spool)
+            if version is not None:
+                yield from off_loop(spool.copy_to, self._output)
+                self.threads += 1
+        return version
+
+    def finish(self) -> Op[None]:
+        yield from off_loop(self._output.write, _format.file_end(self.threads))
+        yield from off_loop(self._output.finish)
+
+    def close(self) -> None:
+        self._output.close()
+
+
+class _Spool:
+    """Holds a thread's pages until they are known to be one snapshot: a stream cannot go back."""
+
+    def __init__(self, thread_id: str, scratch: IO[bytes]) -> None:
+        self._thread_id, self._scratch = thread_id, scratch
+        self._frames = _format.ThreadFrames(thread_id)
+
+    def add(self, page: RawPage) -> Op[None]:
+        yield from off_loop(lambda: self._scratch.write(self._frames.page(page)))
+
+    def restart(self) -> Op[None]:
+        self._frames = _format.ThreadFrames(self._thread_id)
+        self._scratch.seek(0)
+        yield from off_loop(self._scratch.truncate)
+
+    def copy_to(self, output: Output) -> None:
+        output.write(self._frames.start)
+        self._scratch.seek(0)
+        while data := self._scratch.read(_SPOOL_BYTES):
+            output.write(data)
+        output.write(self._frames.end())

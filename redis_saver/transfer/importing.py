@@ -1,0 +1,120 @@
+"""Reading an export file, into Redis or only to check it."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator, Generator, Iterator
+
+from redis_saver._io.requests import Op
+from redis_saver._ops.store import Store
+from redis_saver._ops.transfer import Restore
+from redis_saver.errors import ConflictError, CorruptThreadError, RedisSaverError
+from redis_saver.saver import Saver
+from redis_saver.transfer import _jobs
+from redis_saver.transfer._arguments import File, Progress, binary_stream, reporter
+from redis_saver.transfer._format import Reader
+from redis_saver.transfer._jobs import off_loop
+
+
+def import_threads(
+    saver: Saver,
+    file: File,
+    *,
+    overwrite: bool = False,
+    skip_existing: bool = False,
+    progress: Progress | None = None,
+) -> int:
+    """Store each thread of an export, whole or not at all. Returns how many were stored.
+
+    A thread that exists raises `ConflictError`, unless `overwrite` or `skip_existing` is set.
+    """
+    return _jobs.run(saver, _import(saver, file, overwrite, skip_existing, reporter(progress)))
+
+
+async def aimport_threads(
+    saver: Saver,
+    file: File,
+    *,
+    overwrite: bool = False,
+    skip_existing: bool = False,
+    progress: Progress | None = None,
+) -> int:
+    op = _import(saver, file, overwrite, skip_existing, reporter(progress))
+    return await _jobs.arun(saver, op)
+
+
+def scan_export(file: File) -> Generator[str, None, None]:
+    """Check an export without Redis, yielding each thread's id once its part has passed."""
+    with _reading(file) as reader:
+        while (thread_id := reader.next_thread()) is not None:
+            while reader.next_page() is not None:
+                pass
+            yield thread_id
+
+
+async def ascan_export(file: File) -> AsyncIterator[str]:
+    thread_ids = scan_export(file)
+    while (thread_id := await asyncio.to_thread(next, thread_ids, None)) is not None:
+        yield thread_id
+
+
+@contextlib.contextmanager
+def _reading(file: File) -> Iterator[Reader]:
+    if isinstance(file, str | os.PathLike):
+        with open(file, "rb") as stream:
+            yield Reader(stream.read)
+    else:
+        yield Reader(binary_stream(file, "read").read)
+
+
+def _import(
+    saver: Saver, file: File, overwrite: bool, skip_existing: bool, progress: Progress
+) -> Op[int]:
+    if not isinstance(overwrite, bool) or not isinstance(skip_existing, bool):
+        raise TypeError("overwrite and skip_existing must be True or False")
+    if overwrite and skip_existing:
+        raise ValueError("Pass either overwrite or skip_existing, not both.")
+    imported, last = 0, None
+    with contextlib.ExitStack() as stack:
+        reader = yield from off_loop(stack.enter_context, _reading(file))
+        try:
+            while (thread_id := (yield from off_loop(reader.next_thread))) is not None:
+                if (yield from _restore(saver._store, reader, overwrite, skip_existing)):
+                    imported, last = imported + 1, thread_id
+                progress(thread_id)
+        except RedisSaverError as error:
+            before = f"Threads imported before it: {imported}, the last being {last!r}."
+            _extend(error, before if imported else "Nothing was imported before it.")
+            raise
+    return imported
+
+
+def _restore(store: Store, reader: Reader, overwrite: bool, skip_existing: bool) -> Op[bool]:
+    start = reader.offset
+    restore = Restore(store, store.thread(reader.thread_id))
+    try:
+        yield from restore.or_discard(_fill(restore, reader, overwrite))
+    except ConflictError:
+        if skip_existing:
+            return False
+        raise ConflictError(
+            f"it exists already, so the import stopped at byte {start} of the file. "
+            "Import again and ask to skip existing threads, or to overwrite them.",
+            reader.thread_id,
+        ) from None
+    except RedisSaverError as error:
+        # The reader's own errors name their byte.
+        if not (isinstance(error, CorruptThreadError) and " at byte " in error.args[0]):
+            _extend(error, f"The import stopped at byte {start} of the file.")
+        raise
+    return True
+
+
+def _fill(restore: Restore, reader: Reader, overwrite: bool) -> Op[None]:
+    while (page := (yield from off_loop(reader.next_page))) is not None:
+        yield from restore.add(page)
+    yield from restore.commit(overwrite=overwrite)
+
+
+def _extend(error: RedisSaverError, sentence: str) -> None:
+    error.args = (f"{error.args[0]} {sentence}", *error.args[1:])

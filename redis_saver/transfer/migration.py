@@ -1,0 +1,184 @@
+"""Copying threads in from any LangGraph saver."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
+
+from redis_saver._io.requests import Op
+from redis_saver._ops import finding, listing, read
+from redis_saver._ops.transfer import Restore, or_clean_up
+from redis_saver._telemetry import logger
+from redis_saver.errors import (
+    ConflictError,
+    CorruptThreadError,
+    LimitExceededError,
+    ThreadBusyError,
+)
+from redis_saver.saver import Saver, ThreadId
+from redis_saver.transfer import _jobs
+from redis_saver.transfer._arguments import Progress, distinct_ids, reporter
+from redis_saver.transfer._compare import difference, has_writes_of, same_writes
+from redis_saver.transfer._source import Place, Source, config_at, place_of
+from redis_saver.transfer._staging import SOURCE_MOVED, NotCopiedError, Staging, variant
+
+# Starts the version of a thread that nobody has written since it was migrated.
+_MARK = "migrated-"
+
+
+@dataclass(slots=True)
+class MigrationResult:
+    """Each thread is in exactly one of the first five."""
+
+    copied: int = 0
+    updated: int = 0
+    """Threads that had grown at the source since an earlier run."""
+    unchanged: int = 0
+    conflicts: dict[str, str] = field(default_factory=dict)
+    """Threads of which the target has something of its own, and what. They were left alone."""
+    failed: dict[str, str] = field(default_factory=dict)
+    """Threads that could not be copied faithfully, and why. Nothing of the copy was kept."""
+    checkpoints: int = 0
+    """How many the copied and updated threads had at the source."""
+
+    @property
+    def ok(self) -> bool:
+        return not self.conflicts and not self.failed
+
+
+def migrate(
+    source: BaseCheckpointSaver[Any],
+    target: Saver,
+    thread_ids: Iterable[ThreadId] | None = None,
+    *,
+    progress: Progress | None = None,
+) -> MigrationResult:
+    """Copy and verify the named threads, or all. It only reads the source, and can be rerun."""
+    return _jobs.run(target, _migrate(source, target, thread_ids, reporter(progress)))
+
+
+async def amigrate(
+    source: BaseCheckpointSaver[Any],
+    target: Saver,
+    thread_ids: Iterable[ThreadId] | None = None,
+    *,
+    progress: Progress | None = None,
+) -> MigrationResult:
+    return await _jobs.arun(target, _migrate(source, target, thread_ids, reporter(progress)))
+
+
+def _migrate(
+    saver: BaseCheckpointSaver[Any],
+    target: Saver,
+    thread_ids: Iterable[ThreadId] | None,
+    progress: Progress,
+) -> Op[MigrationResult]:
+    if not isinstance(saver, BaseCheckpointSaver):
+        raise TypeError(
+            f"source must be a LangGraph saver, not {type(saver).__name__}. "
+            "If from_conn_string returned it, enter it with `with` first."
+        )
+    if saver is target:
+        raise ValueError("source and target are the same saver.")
+    source, result = Source(saver), MigrationResult()
+    ids = (yield from source.thread_ids()) if thread_ids is None else distinct_ids(thread_ids)
+    for thread_id in ids:
+        name = str(thread_id)
+        try:
+            yield from _Move(source, target, thread_id).perform(result)
+        except _DivergedError as error:
+            result.conflicts[name] = str(error)
+        except (NotCopiedError, LimitExceededError, CorruptThreadError) as error:
+            result.failed[name] = error.args[0]
+        except Exception as error:
+            error.add_note(f"while migrating thread {name!r}; the migration can be run again")
+            raise
+        if reason := result.conflicts.get(name) or result.failed.get(name):
+            logger.warning("Thread %r was not migrated: %s", name, reason)
+        progress(name)
+    return result
+
+
+class _DivergedError(Exception):
+    """Says what the target has of its own."""
+
+
+class _Move:
+    def __init__(self, source: Source, target: Saver, thread_id: Any) -> None:
+        if thread_id == "":
+            raise NotCopiedError("its id is empty")
+        self._source, self._id = source, thread_id
+        self._store, self._serializer = target._store, target._serializer
+        self._thread = self._store.thread(thread_id)
+
+    def perform(self, result: MigrationResult) -> Op[None]:
+        head = yield from self._source.get(self._id, None)
+        if not head:
+            raise NotCopiedError("the source has no such thread, or no root checkpoint of it")
+        parents = yield from self._source.lineage(self._id, head)
+        existing = yield from finding.thread_info(self._store, self._thread)
+        version = existing.version if existing else None
+        if version and not (yield from self._has_grown(parents, version)):
+            result.unchanged += 1
+            return
+        staging = Staging(self._source, self._id, self._store, self._serializer)
+        yield from or_clean_up(self._copy(staging, parents, head, version), staging.discard)
+        yield from staging.discard()
+        result.updated += bool(existing)
+        result.copied += not existing
+        result.checkpoints += len(parents)
+
+    def _has_grown(self, parents: dict[Place, str | None], version: str) -> Op[bool]:
+        """Whether the source has more than the target. Raises if the target has anything else."""
+        reader, serializer = variant(self._store), self._serializer
+        records = yield from listing.all_records(reader, self._thread)
+        places = {Place(record.ns, record.id) for _, record in records}
+        if own := places - parents.keys():
+            raise _DivergedError(f"the target has checkpoint {max(own).id}, which the source lacks")
+        grown = False
+        for place in places:
+            theirs = yield from self._source.get(self._id, place)
+            ours = yield from read.get_tuple(reader, serializer, config_at(self._id, place))
+            if not ours or not theirs:
+                raise NotCopiedError("it changed while it was compared; run the migration again")
+            if part := difference(ours, theirs, serializer):
+                raise _DivergedError(f"{part} of checkpoint {place.id} differs in the target")
+            if same_writes(ours, theirs, serializer):
+                continue
+            # An answer or a further question replaces a write, and only the mark tells whose.
+            is_behind = len(theirs.pending_writes or ()) < len(ours.pending_writes or ())
+            is_untouched = version.startswith(_MARK) and not is_behind
+            if not is_untouched and not has_writes_of(theirs, ours, serializer):
+                raise _DivergedError(f"the target has writes of its own on checkpoint {place.id}")
+            grown = True
+        missing = parents.keys() - places
+        if self._store.options.keep_last and places:
+            # Older ones would only be trimmed again.
+            newest = max(place.id for place in places)
+            missing = {place for place in missing if place.id > newest}
+        return grown or bool(missing)
+
+    def _copy(
+        self,
+        staging: Staging,
+        parents: dict[Place, str | None],
+        head: CheckpointTuple,
+        version: str | None,
+    ) -> Op[None]:
+        yield from staging.fill(parents, place_of(head))
+        now = yield from self._source.get(self._id, None)
+        if not (now and place_of(now) == place_of(head)):
+            raise NotCopiedError(SOURCE_MOVED)
+        if not same_writes(now, head, self._serializer):
+            raise NotCopiedError(SOURCE_MOVED)
+        if keep_last := self._store.options.keep_last:
+            yield from staging.trim(keep_last)
+        try:
+            copied = yield from Restore(self._store, self._thread).copy_from(
+                staging.thread, overwrite=bool(version), only_at=version, as_new=True, mark=_MARK
+            )
+        except (ConflictError, ThreadBusyError):
+            raise _DivergedError("it is in use in the target") from None
+        if not copied:
+            raise NotCopiedError("its temporary copy expired; run the migration again")
