@@ -19,10 +19,10 @@ def reporter(progress: Progress | None) -> Progress:
     return (lambda thread_id: None) if progress is None else progress
 
 
-def distinct_ids(thread_ids: Iterable[ThreadId]) -> list[ThreadId]:
+def distinct_ids(thread_ids: Iterable[ThreadId]) -> list[str]:
     if isinstance(thread_ids, str | bytes) or not isinstance(thread_ids, Iterable):
         raise TypeError(f"thread_ids must be a list of ids, not {thread_ids!r}")
-    return list({thread_name(thread_id): thread_id for thread_id in thread_ids}.values())
+    return list(dict.fromkeys(map(thread_name, thread_ids)))
 
 
 def check_prefix(prefix: object) -> None:

@@ -85,7 +85,8 @@ class Staging:
             yield from self._put(saved)
             yield from self._put_writes(saved, children.get(place))
             yield from self._check_checkpoint(saved)
-            if place not in children:
+            # The ends of each line of history. The checkpoints between them are built on these.
+            if place not in children or Place(place.ns, parents[place] or "") not in parents:
                 yield from self._check_delta_history(saved)
         yield from self._check_transcripts()
         yield from self._check_whole(len(order), head)
@@ -132,7 +133,8 @@ class Staging:
             tasks.setdefault(task_id, []).append((channel, value))
         order = yield from self._replay_order(saved, child)
         config = config_at(self._id, place_of(saved))
-        for task_id, path in task_paths(saved, dict.fromkeys([*order, *tasks])).items():
+        paths = task_paths(saved, list(dict.fromkeys([*order, *tasks])), is_open=not child)
+        for task_id, path in paths.items():
             # A write's slot is its position in its batch, so batch them as a run does:
             # questions and errors alone, then the answers and the results.
             writes = tasks.get(task_id, [])

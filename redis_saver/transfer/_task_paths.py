@@ -5,7 +5,7 @@ writes that exist, but a task that finishes after the move must fall into its pl
 So the real path is recovered where possible, by computing task ids as LangGraph does.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from uuid import UUID
 
 from langgraph.checkpoint.base import CheckpointTuple
@@ -19,9 +19,12 @@ from redis_saver.transfer._source import place_of
 _PULL, _PUSH = "__pregel_pull", "__pregel_push"
 
 
-def task_paths(saved: CheckpointTuple, task_ids: Iterable[str]) -> dict[str, str]:
-    """Paths that sort the tasks in the given order."""
+def task_paths(saved: CheckpointTuple, task_ids: list[str], *, is_open: bool) -> dict[str, str]:
+    """Paths that sort the tasks in the given order, or a step that is open in its true order."""
     real = {NULL_TASK_ID: "", **dict(_possible_tasks(saved))}
+    if is_open and real.keys() >= set(task_ids):
+        # Older savers list writes by task id or by arrival, but the run will apply them by path.
+        return {task_id: real[task_id] for task_id in task_ids}
     paths: dict[str, str] = {}
     last_real = ""
     for position, task_id in enumerate(task_ids):

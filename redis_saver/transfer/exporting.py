@@ -54,7 +54,7 @@ def _export(
     named = None if thread_ids is None else distinct_ids(thread_ids)
     with contextlib.closing(Export(saver._store, file)) as export:
         yield from export.start()
-        for thread_id in map(str, named or ()):
+        for thread_id in named or ():
             if not (yield from export.add(thread_id)):
                 raise ThreadNotFoundError(
                     "it does not exist, so the export was not completed. Check the id and the "

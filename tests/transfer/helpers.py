@@ -1,0 +1,60 @@
+from concurrent.futures import ThreadPoolExecutor
+
+from langchain_core.messages import HumanMessage
+
+from redis_saver._io.scripts import script
+from tests.support.graphs import chain, config, say
+
+
+def talk(saver, thread_id="t", *texts, kind="plain"):
+    for text in texts or ["hi"]:
+        state = chain(saver, kind=kind).invoke(say(text), config(thread_id))
+    return state
+
+
+def fill(saver, thread_id="t", count=300):
+    """A thread of several pages."""
+    messages = [HumanMessage(f"old-{n}", id=f"old-{n}") for n in range(count)]
+    chain(saver).invoke({"messages": messages}, config(thread_id))
+
+
+def history(saver, thread_id="t"):
+    """All that is stored of a thread, but for its id."""
+    return {
+        (saved.config["configurable"]["checkpoint_ns"], saved.checkpoint["id"]): (
+            saved.checkpoint,
+            saved.metadata,
+            saved.parent_config and saved.parent_config["configurable"]["checkpoint_id"],
+            sorted(saved.pending_writes, key=lambda write: write[:2]),
+        )
+        for saved in list(saver.list(config(thread_id)))
+    }
+
+
+def ids(saver):
+    return sorted(info.thread_id for info in saver.list_threads())
+
+
+def calls(name, word=b""):
+    """Matches a call of the script whose request has `word`, for the proxy."""
+    lua = script(name)
+
+    def matches(command):
+        sent = command.replace(lua.source.encode(), lua.sha.encode())
+        return lua.sha.encode() in sent and word in sent
+
+    return matches
+
+
+def after(monkeypatch, owner, name, action):
+    """Calls `action` each time the operation `owner.name` has finished."""
+    original = getattr(owner, name)
+
+    def operation(*args, **kwargs):
+        result = yield from original(*args, **kwargs)
+        # Not on the event loop, and not inside another operation's context.
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(action).result()
+        return result
+
+    monkeypatch.setattr(owner, name, operation)

@@ -1,0 +1,243 @@
+import math
+import os
+
+import pytest
+from langgraph.checkpoint.base import BaseCheckpointSaver, empty_checkpoint
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.graph import START, StateGraph
+from langgraph.types import Command, interrupt
+
+from redis_saver import MigrationResult, RedisSaver, RedisSaverError, amigrate, migrate
+from redis_saver.transfer._staging import Staging
+from tests.support.audit import audit
+from tests.support.graphs import CHANNEL_KINDS, answer, chain, config, reply, say, schema, texts
+from tests.transfer.helpers import after, history, ids, talk
+
+
+@pytest.fixture
+def source():
+    return InMemorySaver()
+
+
+def questions(saver):
+    return chain(saver, lambda state: answer("".join(interrupt(n) for n in range(3))))
+
+
+def put(saver, checkpoint_id, parent=None, **values):
+    versions = dict.fromkeys(values, checkpoint_id)
+    fields = {"id": checkpoint_id, "channel_values": values, "channel_versions": versions}
+    at = config(checkpoint_ns="", checkpoint_id=parent)
+    saver.put(at, {**empty_checkpoint(), **fields}, {}, versions)
+
+
+async def test_a_rerun_brings_growth_and_spares_the_targets_own_turns(source, saver, api):
+    for thread_id in ("same", "grown", "diverged"):
+        talk(source, thread_id)
+    await api.migrate(source, saver)
+    saver.pin("grown")
+    version = saver.version("same")
+    talk(source, "grown", "more")
+    talk(source, "diverged", "there")
+    talk(source, "new")
+    mine = talk(saver, "diverged", "here")
+    result = await api.migrate(source, saver)
+    assert (result.copied, result.updated, result.unchanged) == (1, 1, 1)
+    assert list(result.conflicts) == ["diverged"] and not result.ok
+    assert history(saver, "grown") == history(source, "grown") and saver.thread_info("grown").pinned
+    assert chain(saver).get_state(config("diverged")).values == mine
+    assert saver.version("same") == version
+
+
+async def test_answers_count_as_growth_or_as_the_targets_own(source, saver, api):
+    for thread_id in "tu":
+        questions(source).invoke(say("go"), config(thread_id))
+    await api.migrate(source, saver)
+    for thread_id in "tu":
+        questions(source).invoke(Command(resume="a"), config(thread_id))
+    questions(saver).invoke(Command(resume="mine"), config("u"))
+    result = await api.migrate(source, saver)
+    assert result.updated == 1 and "writes of its own" in result.conflicts["u"]
+    questions(source).invoke(Command(resume="b"), config())
+    assert (await api.migrate(source, saver, ["t"])).updated == 1
+    assert texts(questions(saver).invoke(Command(resume="c"), config())) == ["go", "abc"]
+
+
+@pytest.mark.parametrize("existed", [False, True])
+async def test_a_turn_taken_during_the_copy_wins(source, saver, api, monkeypatch, existed):
+    def take_turn():
+        assert history(saver) == before and ids(saver) == ["t"] * existed
+        talk(saver, "t", "mine")
+
+    if existed:
+        talk(source)
+        await api.migrate(source, saver)
+    talk(source, "t", "theirs")
+    before = history(saver)
+    after(monkeypatch, Staging, "fill", take_turn)
+    assert list((await api.migrate(source, saver)).conflicts) == ["t"]
+    assert texts(chain(saver).get_state(config()))[-1] == "re:mine"
+
+
+async def test_a_source_that_moves_is_reported(source, saver, api, monkeypatch, leftovers):
+    talk(source)
+    after(monkeypatch, Staging, "fill", lambda: talk(source))
+    assert "changed at the source" in (await api.migrate(source, saver)).failed["t"]
+    assert not ids(saver) and not leftovers()
+
+
+async def test_a_failing_source_leaves_no_half_thread(saver, api, client, leftovers):
+    class Failing(InMemorySaver):
+        def get_tuple(self, config):
+            if leftovers():
+                assert all(client.pttl(key) > 0 for key in leftovers())
+                raise OSError("gone")
+            return super().get_tuple(config)
+
+    talk(source := Failing())
+    with pytest.raises(OSError, match="while migrating thread 't'"):
+        await api.migrate(source, saver)
+    assert not ids(saver) and not leftovers()
+
+
+@pytest.mark.parametrize("kind", CHANNEL_KINDS)
+async def test_the_targets_options_apply(source, make_saver, api, client, kind):
+    serde = EncryptedSerializer.from_pycryptodome_aes(key=b"k" * 16)
+    target = make_saver(keep_last=1, ttl=5000, serde=serde)
+    talk(source, "t", "secret", "b", kind=kind)
+    assert (await api.migrate(source, target)).copied == 1
+    assert (await api.migrate(source, target)).unchanged == 1
+    expected = talk(source, "t", "c", kind=kind)
+    assert (await api.migrate(source, target)).updated == 1
+    info = target.thread_info("t")
+    assert info.checkpoints == 1 and info.ttl.total_seconds() > 4000
+    assert chain(target, kind=kind).get_state(config()).values == expected
+    assert b"secret" not in b"".join(client.hvals(target._store.thread("t").keys[3]))
+    audit(client, target, "t")
+
+
+async def test_what_cannot_be_copied_is_reported(source, make_saver, api, leftovers):
+    class Lossy(JsonPlusSerializer):
+        def loads_typed(self, data):
+            return super().loads_typed((data[0], data[1].replace(b"fragile", b"FRAGILE")))
+
+    target = make_saver(serde=Lossy(), max_value_size=2000)
+    talk(source, "fine")
+    talk(source, "lossy", "fragile")
+    talk(source, "large", "x" * 3000)
+    result = await api.migrate(source, target, ["lossy", "large", "typo", "fine"])
+    assert "reads back differently" in result.failed["lossy"]
+    assert "max_value_size" in result.failed["large"] and "no such" in result.failed["typo"]
+    assert ids(target) == ["fine"] and not leftovers()
+
+
+async def test_a_delta_channel_with_hidden_ancestors_is_not_half_copied(make_saver, other, api):
+    talk(source := make_saver(keep_last=1), "t", "a", "b", kind="delta")
+    assert "delta channel 'messages'" in (await api.migrate(source, other)).failed["t"]
+
+
+def test_writes_keep_the_order_in_which_the_source_replays_them(blocking_saver):
+    class ListsBackwards(InMemorySaver):
+        def get_tuple(self, config):
+            saved = super().get_tuple(config)
+            tasks = [write[0] for write in saved.pending_writes] if saved else []
+            if saved:
+                saved.pending_writes.sort(key=lambda write: -tasks.index(write[0]))
+            return saved
+
+    def fan_out(saver):
+        builder = StateGraph(schema("delta"))
+        for name in "abcd":
+            builder.add_node(name, lambda state, name=name: answer(name)).add_edge(START, name)
+        return builder.compile(checkpointer=saver)
+
+    fan_out(source := ListsBackwards()).invoke(say("go"), config())
+    assert migrate(source, blocking_saver).copied == 1
+    expected = texts(fan_out(source).get_state(config()))
+    assert texts(fan_out(blocking_saver).get_state(config())) == expected
+
+
+class Opaque:
+    def __init__(self, content):
+        self.content = content
+
+
+def test_values_that_do_not_equal_themselves(server, prefix):
+    serde = JsonPlusSerializer(pickle_fallback=True)
+    put(source := InMemorySaver(serde=serde), "1", nan=[math.nan], opaque=Opaque(1), set={"a", "b"})
+    with RedisSaver(server.url, prefix=prefix, serde=serde) as target:
+        assert migrate(source, target).copied == migrate(source, target).unchanged == 1
+
+
+def test_ids_from_a_clock_that_went_back(source, blocking_saver):
+    for checkpoint_id, parent in [("5", None), ("2", "5"), ("7", "2")]:
+        put(source, checkpoint_id, parent, n=checkpoint_id)
+    assert migrate(source, blocking_saver).copied == 1
+    assert [saved.checkpoint["id"] for saved in blocking_saver.list(config())] == ["7", "2", "5"]
+    blocking_saver.delete_thread("t")
+    put(source, "3", "7", n="3")
+    assert "latest checkpoint" in migrate(source, blocking_saver).failed["t"]
+
+
+def test_history_is_shared_as_if_written_here(source, blocking_saver):
+    turns = [os.urandom(1000).hex() for _ in range(8)]
+    talk(source, "t", *turns)
+    talk(blocking_saver, "native", *turns)
+    migrate(source, blocking_saver)
+    assert blocking_saver.thread_info("t").bytes < 1.3 * blocking_saver.thread_info("native").bytes
+
+
+class Capped(InMemorySaver):
+    """Lists the newest five of all threads, as langgraph-checkpoint-redis does its 10,000."""
+
+    def __init__(self, *, honours_before, beyond_cap):
+        super().__init__()
+        self.honours_before, self.beyond_cap = honours_before, beyond_cap
+
+    def list(self, config, *, filter=None, before=None, limit=None):
+        limit = limit or 5
+        if limit > 5 and self.beyond_cap == "raises":
+            raise ValueError("LIMIT exceeds maximum")
+        found = super().list(config, filter=filter, before=before if self.honours_before else None)
+        found = sorted(found, key=lambda saved: saved.checkpoint["id"], reverse=True)
+        yield from found[: limit if self.beyond_cap == "lists" else min(limit, 5)]
+
+
+@pytest.mark.parametrize(
+    ("honours_before", "beyond_cap"),
+    [(True, "cuts"), (False, "lists"), (False, "cuts"), (False, "raises")],
+)
+def test_a_capped_list(blocking_saver, honours_before, beyond_cap):
+    source = Capped(honours_before=honours_before, beyond_cap=beyond_cap)
+    talk(source, "old")
+    for text in "ab":
+        chain(source, chain(None, reply)).invoke(say(text), config())
+    if honours_before or beyond_cap == "lists":
+        result = migrate(source, blocking_saver)
+    else:
+        with pytest.raises((RedisSaverError, ValueError), match=r"[Nn]ame the threads"):
+            migrate(source, blocking_saver)
+        result = migrate(source, blocking_saver, ["old", "t"])
+    assert result == MigrationResult(copied=2, checkpoints=15)
+
+
+async def test_a_source_with_only_async_methods(source, blocking_saver):
+    class AsyncOnly(BaseCheckpointSaver):
+        aget_tuple, alist = staticmethod(source.aget_tuple), staticmethod(source.alist)
+
+    talk(source, "t", "a", "b", kind="delta")
+    with pytest.raises(TypeError, match="use amigrate"):
+        migrate(AsyncOnly(), blocking_saver)
+    assert (await amigrate(AsyncOnly(), blocking_saver)).copied == 1
+
+
+async def test_wrong_arguments(source, saver, api):
+    for error, words, arguments in [
+        (TypeError, "source must be a LangGraph saver", ("postgresql://", saver)),
+        (TypeError, "expected a RedisSaver", (saver, source)),
+        (TypeError, "list of ids", (source, saver, "t")),
+        (ValueError, "same saver", (saver, saver)),
+    ]:
+        with pytest.raises(error, match=words):
+            await api.migrate(*arguments)
