@@ -66,7 +66,9 @@ class Source:
         # all order by id across threads and namespaces, as paging needs.
         modules = [cls.__module__ for cls in type(saver).__mro__]
         is_postgres = any(name.startswith("langgraph.checkpoint.postgres") for name in modules)
-        self._page = _PAGE if is_postgres else None
+        # Its shallow kind fails on `before`, and has only one checkpoint a namespace to list.
+        self._lists_once = "langgraph.checkpoint.postgres.shallow" in modules
+        self._page = _PAGE if is_postgres and not self._lists_once else None
 
     def get(self, thread_id: Any, place: Place | None) -> Op[CheckpointTuple | None]:
         return self._call("get_tuple", config_at(thread_id, place))
@@ -140,7 +142,7 @@ class Source:
         """Returns whether the source honours `before`, without which a cap can hide the rest."""
         limit, before = self._page, None
         first = listed = yield from self._list(config, visit, limit=limit)
-        while listed.count:
+        while listed.count and not self._lists_once:
             # Copied threads share checkpoint ids, so a page starts again at the last id.
             if limit and listed.count == limit and len(listed.oldest) == 1:
                 limit *= 2

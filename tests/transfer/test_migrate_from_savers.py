@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.checkpoint.postgres import PostgresSaver
+from langgraph.checkpoint.postgres import PostgresSaver, ShallowPostgresSaver
 from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
@@ -126,6 +126,18 @@ def test_postgres_is_read_in_pages(postgres_saver, blocking_saver, monkeypatch):
         at = config(thread_id, checkpoint_ns="")
         postgres_saver.put(at, oldest.checkpoint, {}, oldest.checkpoint["channel_versions"])
     assert migrate(postgres_saver, blocking_saver) == MigrationResult(copied=6, checkpoints=11)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_shallow_saver(postgres, blocking_saver):
+    with ShallowPostgresSaver.from_conn_string(postgres) as source:
+        source.conn.execute("CREATE SCHEMA shallow")
+        source.conn.execute("SET search_path TO shallow")
+        source.setup()
+        approval(source, "plain").invoke(say("a"), config())
+        assert migrate(source, blocking_saver) == MigrationResult(copied=1, checkpoints=2)
+    resumed = approval(blocking_saver, "plain").invoke(Command(resume=1), config())
+    assert texts(resumed) == ["a", "re:a", "got:1"]
 
 
 @pytest.mark.parametrize("database", ["sqlite", "postgres"])
