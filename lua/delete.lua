@@ -1,5 +1,5 @@
 -- Deletes a thread, damaged or not, and stops the holder of its lock unless that is the caller.
--- req.version   delete only if the thread is unlocked and still at this version
+-- req.version   delete only if the thread is unlocked, unpinned and still at this version
 -- req.op        marks the delete, for a replay and for runs that had found no thread
 -- Status: ok (with `existed`), moved.
 if not pcall(open_lock) then lock = {} end
@@ -9,7 +9,8 @@ if lock.deleted and lock.deleted.op == req.op then
 end
 if req.version then
   open_thread()
-  if held_until() or current_version() ~= req.version then return reply('moved') end
+  local is_spared = held_until() or (thread and thread.pinned)
+  if is_spared or current_version() ~= req.version then return reply('moved') end
 end
 
 local existed = call('EXISTS', DATA, ORDER) > 0

@@ -84,7 +84,8 @@ class _Stopper:
         self._lease, self._chunks = call.lease, Owned(chunks)
         self._loop = asyncio.get_running_loop()
         self._reading: asyncio.Timeout | None = None
-        self._closing: asyncio.Future[None] | None = None
+        self._closing: asyncio.Task[None] | None = None
+        self._is_exhausted = False
         self._lease.on_loss = self._stop_from_any_thread
 
     async def next(self) -> Any:
@@ -94,6 +95,9 @@ class _Stopper:
         try:
             async with reading as self._reading:
                 return await anext(self._chunks)
+        except StopAsyncIteration:
+            self._is_exhausted = True
+            raise
         except TimeoutError:
             if reading.expired() and self._lease.loss:
                 raise self._lease.loss from None
@@ -103,10 +107,8 @@ class _Stopper:
 
     async def aclose(self) -> None:
         self._lease.on_loss = None
-        if self._closing is None:
-            self._closing = self._loop.create_future()
-            await self._chunks.aclose()
-        else:
+        self._stop()
+        if self._closing is not None:
             await self._closing
 
     def _stop_from_any_thread(self) -> None:
@@ -116,7 +118,7 @@ class _Stopper:
     def _stop(self) -> None:
         if self._reading is not None:
             self._reading.reschedule(0)
-        elif self._closing is None:
+        elif self._closing is None and not self._is_exhausted:
             self._closing = self._loop.create_task(self._chunks.aclose())
 
 

@@ -147,11 +147,15 @@ class Connections:
             if self._async_client_is_taken:
                 raise WrongContextError.other_loop()
             self._async_client_is_taken = True
-            by_loop[loop] = PipelinedTransport(self._async_client, self.durability)
+            by_loop[loop] = PipelinedTransport(
+                self._async_client, self.durability, is_own=self._target is not None
+            )
             return by_loop[loop]
         for ended in [old for old in list(by_loop) if old.is_closed()]:
             by_loop.pop(ended, None)
-        transport = PipelinedTransport(self._target.client(is_async=True), self.durability)
+        transport = PipelinedTransport(
+            self._target.client(is_async=True), self.durability, is_own=self._target is not None
+        )
         by_loop[loop] = transport
         await loops.close_with_loop(transport)
         return transport

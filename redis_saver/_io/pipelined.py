@@ -16,6 +16,8 @@ from redis_saver._telemetry import logger
 _MOST_CONNECTIONS = 10
 _LONGEST_PIPELINE = 128
 _MAP_TIMEOUT = 30.0
+# A connection that was idle for longer goes through the pool, which checks it.
+_WARM_SECONDS = 0.25
 
 _Waiting = tuple[list[Command], "asyncio.Future[list[Any]]"]
 
@@ -28,6 +30,8 @@ class _Line:
     lane: Lane
     free: int
     waiting: deque[_Waiting] = field(default_factory=deque)
+    warm: list[tuple[Any, float]] = field(default_factory=list)
+    """Connections kept out of the pool between calls, and when each was last used."""
     has_taker: bool = False
     """A pump is about to take what waits, so no further one is needed."""
 
@@ -35,12 +39,13 @@ class _Line:
 class PipelinedTransport:
     """Belongs to one event loop. A caller that is cancelled leaves the others undisturbed."""
 
-    def __init__(self, client: Any, durability: wire.Durability) -> None:
+    def __init__(self, client: Any, durability: wire.Durability, *, is_own: bool) -> None:
         self.client = client
         self.loop = asyncio.get_running_loop()
         self._durability = durability
         self._is_cluster = cluster.is_cluster(client)
         self._shares = wire.share_out(client, durability, _MOST_CONNECTIONS)
+        self._keeps_connections = is_own and not self._is_cluster and not self._shares.scarce
         self._lines: dict[tuple[str, Lane], _Line] = {}
         self._shared_gates: dict[str, asyncio.Semaphore] = {}
         self._pumps: dict[asyncio.Task[None], _Line] = {}
@@ -161,31 +166,55 @@ class PipelinedTransport:
         pool = cluster.NodePool(client, line.node) if line.node else client.connection_pool
         socket_timeout = pool.connection_kwargs.get("socket_timeout")
         packets = self._durability.packets(commands, line.lane, socket_timeout)
-        if socket_timeout:
-            return await self._exchange_with(pool, packets, len(commands))
-        async with asyncio.timeout(wire.REPLY_TIMEOUT):
-            return await self._exchange_with(pool, packets, len(commands))
-
-    async def _exchange_with(self, pool: Any, packets: list[wire.Packet], count: int) -> list[Any]:
-        connection = await pool.get_connection()
+        connection = await self._connection(line, pool, socket_timeout)
         reusable = False
         try:
-            await connection.send_packed_command(wire.pack(packets))
-            replies = []
-            for _ in packets:
-                try:
-                    replies.append(await connection.read_response(disable_decoding=True))
-                except exceptions.ResponseError as error:
-                    replies.append(error if self._is_cluster else wire.explain_redirect(error))
-            replies = self._durability.confirm(replies, count)
+            # One deadline for the exchange: redis-py's own cost a task and a timer for each step.
+            connection.socket_timeout = None
+            async with asyncio.timeout(
+                2 * socket_timeout if socket_timeout else wire.REPLY_TIMEOUT
+            ):
+                replies = await self._talk(connection, packets)
+            replies = self._durability.confirm(replies, len(commands))
             reusable = not self._closed and wire.is_sound(replies)
             return replies
+        except TimeoutError:
+            raise exceptions.TimeoutError("Timeout waiting for Redis to reply") from None
         finally:
+            connection.socket_timeout = socket_timeout
+            if reusable and self._keeps_connections:
+                line.warm.append((connection, self.loop.time()))
+            else:
+                await _give_back(pool, connection, reusable=reusable)
+
+    async def _connection(self, line: _Line, pool: Any, socket_timeout: float | None) -> Any:
+        while line.warm:
+            connection, last_used = line.warm.pop()
+            if self.loop.time() - last_used < _WARM_SECONDS:
+                return connection
+            await pool.release(connection)
+        if socket_timeout:
+            return await pool.get_connection()
+        async with asyncio.timeout(wire.REPLY_TIMEOUT):
+            return await pool.get_connection()
+
+    async def _talk(self, connection: Any, packets: list[wire.Packet]) -> list[Any]:
+        await connection.send_packed_command(wire.pack(packets))
+        replies = []
+        for _ in packets:
             try:
-                if not reusable:
-                    await connection.disconnect(nowait=True)
-            finally:
-                await pool.release(connection)
+                replies.append(await connection.read_response(disable_decoding=True))
+            except exceptions.ResponseError as error:
+                replies.append(error if self._is_cluster else wire.explain_redirect(error))
+        return replies
+
+
+async def _give_back(pool: Any, connection: Any, *, reusable: bool) -> None:
+    try:
+        if not reusable:
+            await connection.disconnect(nowait=True)
+    finally:
+        await pool.release(connection)
 
 
 def _aborted() -> Exception:

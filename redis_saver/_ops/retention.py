@@ -59,7 +59,7 @@ def prune(
 
 
 def delete(store: Store, thread: Thread, *, only_at: str | None = None) -> Op[bool]:
-    """Returns whether it deleted a thread. `only_at` spares one that is locked or has moved."""
+    """Returns whether it deleted a thread. `only_at` spares one locked, pinned or changed."""
     request = {
         "op": random_id(),
         "version": only_at,

@@ -4,6 +4,7 @@ import random
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import ormsgpack
@@ -16,12 +17,14 @@ from redis_saver._io.requests import Command, Lane, Op, Pause, Send
 from redis_saver._io.scripts import script
 from redis_saver._io.wire import Durability, touch
 from redis_saver._options import Options
-from redis_saver._storage.keys import Thread
+from redis_saver._storage.keys import Thread, thread_name
 from redis_saver._storage.memory import Cache
 from redis_saver.errors import StorageUnavailableError
 
 _FIRST_BACKOFF = 0.02
 _LONGEST_BACKOFF = 1.0
+
+_thread = lru_cache(maxsize=1024)(Thread)
 
 
 class Call(NamedTuple):
@@ -35,6 +38,7 @@ class Call(NamedTuple):
 class Reply(dict[str, Any]):
     """A script's answer. Its fields refer to `payloads` by position."""
 
+    __slots__ = ("payloads",)
     payloads: list[bytes]
 
     @property
@@ -59,7 +63,7 @@ class Store:
         self.server_checked = False
 
     def thread(self, thread_id: object) -> Thread:
-        return Thread(self.options.prefix, thread_id)
+        return _thread(self.options.prefix, thread_name(thread_id))
 
     def call(
         self,
@@ -73,12 +77,17 @@ class Store:
         about: Mapping[str, Any] | None = None,
         patience: float | None = None,
     ) -> Op[Reply]:
-        """Runs one script on a thread. `about` describes it for tracing."""
+        """Runs one script on a thread, perhaps twice. `about` describes it for tracing."""
         request["id"] = thread.name
-        call = Call(name, (*thread.keys, *scratch), request, payloads, thread.id)
+        keys = (*thread.keys, *scratch) if scratch else thread.keys
+        calls, started = [Call(name, keys, request, payloads, thread.id)], time.monotonic()
         span = telemetry.start_span(name, about)
         try:
-            (reply,) = yield from self.call_all([call], lane=lane, patience=patience)
+            answers = yield Send([_command(calls[0])], lane)
+            if isinstance(answers[0], Exception):
+                patience = self.options.retry_timeout if patience is None else patience
+                yield from _recover(calls, answers, lane, started + patience)
+            reply = _parse(calls[0], answers[0])
         except BaseException as error:
             if span:
                 telemetry.end_span(span, thread.name, type(error).__name__)
@@ -87,22 +96,17 @@ class Store:
             sizes = {"bytes_sent": _size(payloads), "bytes_received": _size(reply.payloads)}
             telemetry.describe(span, sizes)
             telemetry.end_span(span, thread.name, reply.status)
+        if telemetry.is_measuring():
+            telemetry.measure(name, started, _size(payloads), _size(reply.payloads))
         return reply
 
-    def call_all(
-        self, calls: Sequence[Call], *, lane: Lane = Lane.PLAIN, patience: float | None = None
-    ) -> Op[list[Reply]]:
-        """Runs scripts in one round trip. Any of them may be sent twice: each knows a replay."""
+    def call_all(self, calls: Sequence[Call]) -> Op[list[Reply]]:
+        """Runs scripts that read, in one round trip."""
         started = time.monotonic()
-        answers = yield Send([_command(call) for call in calls], lane)
-        for answer in answers:
-            if isinstance(answer, Exception):
-                patience = self.options.retry_timeout if patience is None else patience
-                yield from _recover(calls, answers, lane, started + patience)
-                break
+        answers = yield Send([_command(call) for call in calls])
+        yield from _recover(calls, answers, Lane.PLAIN, started + self.options.retry_timeout)
         if calls and telemetry.is_measuring():
-            sent = sum([_size(call.payloads) for call in calls])
-            telemetry.measure(calls[0].script, started, sent, sum(map(_size, answers)))
+            telemetry.measure(calls[0].script, started, 0, sum(map(_size, answers)))
         return [_parse(call, answer) for call, answer in zip(calls, answers, strict=True)]
 
 

@@ -13,6 +13,7 @@ from redis_saver.errors import LimitExceededError
 BUCKETS = 128
 MAX_ID_BYTES = 1024
 
+_ID_TYPES = (str, int, UUID, type(None))
 _UNSAFE = re.compile(r"[%\x00-\x1f\ud800-\udfff]")
 _ESCAPED = re.compile(r"%([0-9a-f]{4})")
 
@@ -27,7 +28,7 @@ def unescape(text: str) -> str:
 
 
 def thread_name(thread_id: object) -> str:
-    if isinstance(thread_id, bool) or not isinstance(thread_id, str | int | UUID | None):
+    if isinstance(thread_id, bool) or not isinstance(thread_id, _ID_TYPES):
         raise TypeError(f"thread_id must be a str, int or UUID, not {type(thread_id).__name__}")
     if thread_id is None or thread_id == "":
         raise ValueError(
@@ -56,6 +57,7 @@ def namespace_key(ns: str) -> str:
     return _digest(ns) if ns else ""
 
 
+@lru_cache(maxsize=1024)
 def checkpoint_key(ns: str, checkpoint_id: str) -> str:
     return "c" + _digest(ns, checkpoint_id)
 
@@ -96,8 +98,8 @@ class Thread:
 
     __slots__ = ("id", "keys", "name")
 
-    def __init__(self, prefix: str, thread_id: object) -> None:
-        self.id = thread_name(thread_id)
+    def __init__(self, prefix: str, thread_id: str) -> None:
+        self.id = thread_id
         self.name = escape(self.id)
         bucket = zlib.crc32(self.name.encode()) % BUCKETS
         base = f"{prefix}:{{{bucket}}}"

@@ -50,12 +50,13 @@ class Memory:
             self.lists.pop(old, None)
 
     def longest_prefix(self, prints: list[Hashable], previous: Node | None) -> Listed | None:
-        candidates = list(self.lists.values())
+        first = prints[0]
+        candidates = [listed for listed in list(self.lists.values()) if listed.prints[0] == first]
         if previous is not None and previous.id not in self.lists:
             candidates.append(Listed(previous, [leaf.print for leaf in leaves_of(previous)]))
         candidates.sort(key=lambda listed: len(listed.prints), reverse=True)
         for listed in candidates:
-            if listed.prints[0] == prints[0] and listed.prints == prints[: len(listed.prints)]:
+            if listed.prints == prints[: len(listed.prints)]:
                 return listed
         return None
 

@@ -173,3 +173,39 @@ async def test_a_safe_set_up_keeps_the_turn_and_the_lock(set_up, pair, own_serve
         await graph.ainvoke(say("too early"), config())
     gate.open()
     assert texts(await run) == turns("1", "slow")
+
+
+async def test_a_write_acknowledged_by_its_replay_is_missed_too(pair, style, make_saver):
+    early, late, seen = Gate(), Gate(), set()
+    graph = style(chain(make_saver(pair.url), early.node, lambda _: {}, late.node))
+    run = graph.invoke(say("slow"), config(), durability="sync")
+    await early.reached()
+    pair.stop_replicating()
+
+    def is_a_first_attempt(command):
+        is_write = runs_script("put")(command) or runs_script("put_writes")(command)
+        return is_write and command not in seen and not seen.add(command)
+
+    for _ in range(4):
+        pair.endpoint.drop_reply(is_a_first_attempt)
+    early.open()
+    await late.reached()
+    pair.fail_over()
+    late.open()
+    with pytest.raises(StorageUnavailableError, match="lost writes"):
+        await run
+
+
+async def test_a_turn_lost_just_before_its_release_is_not_acknowledged(pair, style, make_saver):
+    gate = Gate()
+    graph = style(exclusive(chain(make_saver(pair.url), gate.node, reply)))
+    run = graph.invoke(say("slow"), config(), durability="sync")
+    await gate.reached()
+    pair.stop_replicating()
+    release = pair.endpoint.hold_request(runs_script("lock_release"))
+    gate.open()
+    await await_for(release.triggered.is_set)
+    pair.fail_over()
+    release.release()
+    with pytest.raises(StorageUnavailableError, match="lost writes"):
+        await run
