@@ -1,6 +1,7 @@
 """Sending commands through an asyncio redis-py client, all that are ready in one pipeline."""
 
 import asyncio
+import math
 import time
 from collections import deque
 from dataclasses import dataclass, field
@@ -167,13 +168,13 @@ class PipelinedTransport:
         socket_timeout = pool.connection_kwargs.get("socket_timeout")
         packets = self._durability.packets(commands, line.lane, socket_timeout)
         connection = await self._connection(line, pool, socket_timeout)
+        # Waiting for replicas and for the disk may take half a timeout each.
+        allowance = (socket_timeout or wire.REPLY_TIMEOUT) * (2 if line.lane is Lane.DURABLE else 1)
         reusable = False
         try:
             # One deadline for the exchange: redis-py's own cost a task and a timer for each step.
             connection.socket_timeout = None
-            async with asyncio.timeout(
-                2 * socket_timeout if socket_timeout else wire.REPLY_TIMEOUT
-            ):
+            async with asyncio.timeout(allowance):
                 replies = await self._talk(connection, packets)
             replies = self._durability.confirm(replies, len(commands))
             reusable = not self._closed and wire.is_sound(replies)
@@ -185,6 +186,8 @@ class PipelinedTransport:
             if reusable and self._keeps_connections:
                 line.warm.append((connection, self.loop.time()))
             else:
+                # What broke this connection has probably broken the others.
+                line.warm = [(other, -math.inf) for other, _ in line.warm]
                 await _give_back(pool, connection, reusable=reusable)
 
     async def _connection(self, line: _Line, pool: Any, socket_timeout: float | None) -> Any:

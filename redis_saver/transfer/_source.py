@@ -199,6 +199,6 @@ class Source:
             return (yield from either(blocking, awaiting))
         except NotImplementedError as error:
             raise TypeError(
-                f"{type(self.saver).__name__} does not implement {name}. "
-                "If it has only async methods, use amigrate."
+                f"{type(self.saver).__name__} cannot do {name} ({error!r}). If it has only async "
+                "methods, use amigrate. If its data is encrypted, give it its serde."
             ) from error

@@ -68,6 +68,8 @@ async def test_a_server_that_is_loading(own_server, open_saver, caplog):
     server.extra_args += ["--loading-process-events-interval-bytes", "1024"]
     started = in_thread(server.start)
     await await_for(lambda: server.info("persistence")["loading"], 30, ignore=redis.ConnectionError)
+    # A new saver, so that the first errors are not those of the old connections.
+    graph = exclusive(chain(open_saver(server.url)))
     runs = [style(graph).invoke(say("2"), config(style.name)) for style in STYLES]
     await await_for(lambda: caplog.text.count("loading the dataset") >= 2, 30)
     server.call("CONFIG", "SET", "key-load-delay", 0)

@@ -1,5 +1,6 @@
 """A thread lives and dies whole."""
 
+import asyncio
 from datetime import timedelta
 
 import pytest
@@ -126,9 +127,10 @@ async def test_a_thread_deleted_during_a_run_stays_gone(
     assert texts(await style(graph).invoke(say("new"), config())) == ["new", "re:new"]
 
 
-def test_deleting_a_thread_of_20000_checkpoints(blocking_saver, stored_keys):
-    for _ in range(20_000):
-        blocking_saver.put(config(), empty_checkpoint(), {}, {})
+async def test_deleting_a_thread_of_20000_checkpoints(blocking_saver, stored_keys):
+    for _ in range(200):
+        puts = (blocking_saver.aput(config(), empty_checkpoint(), {}, {}) for _ in range(100))
+        await asyncio.gather(*puts)
     assert blocking_saver.thread_info("t").checkpoints == 20_000
     blocking_saver.delete_thread("t")
     assert [key for key in stored_keys() if b":lock:" not in key] == []
