@@ -81,13 +81,14 @@ class Saver(BaseCheckpointSaver[str]):
     @classmethod
     def from_conn_string(
         cls,
-        redis_url: str | None = None,
+        url: str | None = None,
         *,
+        redis_url: str | None = None,
         redis_client: Any = None,
         **options: Unpack[SaverOptions],
     ) -> Self:
         """A saver with connections of its own. It is usable at once, with or without `with`."""
-        return cls(redis_url=redis_url, redis_client=redis_client, **options)
+        return cls(url, redis_url=redis_url, redis_client=redis_client, **options)
 
     @classmethod
     def embedded(cls, directory: str | os.PathLike[str], **options: Unpack[SaverOptions]) -> Self:

@@ -89,16 +89,13 @@ class Call:
     @classmethod
     def of(cls, graph: Any, options: LockOptions, config: RunnableConfig | None) -> "Call | None":
         """`None` when the graph is called as a subgraph, and so is part of its parent's run."""
-        runs.configurable(config)
         merged = ensure_config(graph.config, config)
         settings = merged["configurable"]
         saver = settings.get(runs.CHECKPOINTER, graph.checkpointer)
         parent = runs.configurable(var_child_runnable_config.get())
         thread_id = settings.get("thread_id")
-        is_subgraph = runs.TASK_ID in settings and str(parent.get("thread_id", thread_id)) == str(
-            thread_id
-        )
-        if is_subgraph or not isinstance(saver, Saver):
+        is_parents_thread = str(parent.get("thread_id", thread_id)) == str(thread_id)
+        if (runs.TASK_ID in settings and is_parents_thread) or not isinstance(saver, Saver):
             runs.refuse_per_call_options(settings)
             return None
         thread = saver._store.thread(thread_id)

@@ -254,10 +254,10 @@ async def test_a_run_without_a_handle_is_refused_rather_than_unchecked(server, p
 
 
 async def test_a_node_may_run_another_thread(saver, style):
-    helper = chain(saver)
+    inner = chain(saver)
 
     def delegate(state):
-        return {"note": texts(helper.invoke(say("sub"), config("other")))}
+        return {"note": texts(inner.invoke(say("sub"), config("other")))}
 
     result = await style(chain(saver, RunnableLambda(delegate))).invoke(say("hi"), config())
-    assert result["note"] == ["sub", "re:sub"] == texts(helper.get_state(config("other")))
+    assert result["note"] == ["sub", "re:sub"] == texts(inner.get_state(config("other")))
