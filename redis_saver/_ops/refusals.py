@@ -30,7 +30,7 @@ _REFUSALS: dict[str, tuple[type[RedisSaverError], str]] = {
     ),
     "overtaken": (
         ConflictError,
-        "the checkpoint was pruned while its state was being read. Read the thread again.",
+        "the checkpoint was pruned or rolled back while it was being read. Read the thread again.",
     ),
     "moved": (
         ConflictError,

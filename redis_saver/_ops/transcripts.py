@@ -26,6 +26,11 @@ from redis_saver._storage.nodes import Node, leaves_of
 from redis_saver._storage.records import Manifest
 from redis_saver._storage.serializer import Serializer
 from redis_saver._storage.values import Kind
+from redis_saver.errors import ConflictError
+
+
+class TranscriptGoneError(ConflictError, ValueError):
+    """LangGraph's contract asks for a `ValueError`. To a run, it is a race that it lost."""
 
 
 class Append(NamedTuple):
@@ -89,9 +94,10 @@ def get_transcript(
     known = yield from _fetch(run, keys.transcript_key(namespace_of(settings), ref.transcript_id))
     known = known or KnownTranscript(0, None, None)
     if not 0 <= ref.head <= known.last:
-        raise ValueError(
-            f"Thread {thread.id!r}: transcript {ref.transcript_id} has {known.last} entries, not "
-            f"{ref.head}. Its checkpoint may have been pruned; read the thread again."
+        raise TranscriptGoneError(
+            f"transcript {ref.transcript_id} has {known.last} entries, not {ref.head}. Its "
+            "checkpoint may have been pruned or rolled back. Read the thread again.",
+            thread.id,
         )
     with reporting_damage(thread):
         entries = _entries(Lists(serializer, run.memory), known)

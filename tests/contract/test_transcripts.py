@@ -7,8 +7,9 @@ from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde import types
 
+from redis_saver import ConflictError
 from tests.support.audit import audit
-from tests.support.graphs import config
+from tests.support.graphs import chain, config, say
 
 pytestmark = pytest.mark.skipif(
     not hasattr(types, "_TranscriptWrite"), reason="this langgraph has no transcripts"
@@ -36,7 +37,7 @@ def outcome(call, *args, **kwargs):
     try:
         return call(*args, **kwargs)
     except Exception as error:
-        return type(error)
+        return ValueError if isinstance(error, ValueError) else type(error)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -63,3 +64,12 @@ def test_transcript_rules(blocking_saver, client, seed):
         )
     assert len(places) > 3
     audit(client, blocking_saver, "t")
+
+
+def test_a_transcript_that_goes_under_its_reader_is_a_conflict(blocking_saver):
+    chain(blocking_saver, kind="transcript").invoke(say("hi"), config())
+    read = blocking_saver.get_tuple(config())
+    blocking_saver.delete_thread("t")
+    ref = read.checkpoint["channel_values"]["messages"]
+    with pytest.raises(ConflictError, match="Read the thread again"):
+        blocking_saver.get_transcript(config=read.config, ref=ref)
