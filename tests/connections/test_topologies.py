@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+import redis
 from redis.cache import CacheConfig
 
 from redis_saver import RunCancelledError, exclusive
@@ -121,6 +122,8 @@ async def test_a_url_can_choose_the_protocol(server, style, make_saver):
 async def test_a_client_with_a_cache_of_its_own(server, open_saver):
     if server.info("server")["redis_version"] < "7.4":
         pytest.skip("redis-py caches only with Redis 7.4 or later")
+    if redis.VERSION < (7,):
+        pytest.skip("redis-py 6.0 cannot cache when hiredis is installed")
     async with users_client(server, False, protocol=3, cache_config=CacheConfig()) as client:
         client.set("cached", 1)
         assert client.get("cached") == client.get("cached")

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import uuid
+from importlib.metadata import version
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -25,6 +26,9 @@ from redis_saver import RedisSaver, RedisSaverError, exclusive
 from tests.support.audit import audit
 from tests.support.graphs import CHANNEL_KINDS, DURABILITIES, chain, config, schema, texts
 
+# langgraph 1.2 replays an abandoned branch's delta writes, in the order of random task ids,
+# so two runs differ even on one saver.
+KINDS = [kind for kind in CHANNEL_KINDS if kind != "delta" or version("langgraph")[:4] != "1.2."]
 ACTIONS = ["reply", "ask", "sub", "shared", "sub_ask", "edit", "drop", "clear", "many", "fail"]
 
 
@@ -85,7 +89,7 @@ class TwoSavers(RuleBasedStateMachine):
         self.is_pruned = False
 
     @initialize(
-        kind=st.sampled_from(CHANNEL_KINDS),
+        kind=st.sampled_from(KINDS),
         keep_last=st.sampled_from([None, None, 1, 4]),
         locked=st.booleans(),
     )
