@@ -4,10 +4,12 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from redis_saver._io.faults import damaged
 from redis_saver._io.requests import Op, Shield, T
 from redis_saver._ops.refusals import refusal
 from redis_saver._ops.state import held_token
 from redis_saver._ops.store import Store
+from redis_saver._storage.fields import is_intact
 from redis_saver._storage.keys import Thread, random_id
 from redis_saver._telemetry import logger
 from redis_saver.errors import CorruptThreadError, StorageUnavailableError
@@ -66,6 +68,8 @@ def _read_pages(store: Store, thread: Thread, sink: Sink, frozen: Sequence[str])
         stamp = stamp or reply["stamp"]
         if reply.get("stamp") != stamp:
             raise _DisturbedError
+        if not all(map(is_intact, reply.payloads[1::2], reply.payloads[2::2])):
+            raise damaged(thread.id, "a field fails its checksum")
         yield from sink.add(RawPage(reply.payloads[1:], reply["members"]))
         request = {"cursor": reply.get("cursor"), "after": reply.get("after")}
         if not any(request.values()):

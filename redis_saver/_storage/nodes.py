@@ -47,6 +47,10 @@ def _checksum(node_id: str, content: bytes | memoryview) -> bytes:
     return b"%08x" % zlib.crc32(content, zlib.crc32(node_id.encode()))
 
 
+def is_intact(node_id: str, payload: bytes) -> bool:
+    return payload[-8:] == _checksum(node_id, memoryview(payload)[:-8])
+
+
 def new_leaf(tag: str, data: bytes, *, compress: bool) -> Node:
     node_id = LEAF + random_id()
     content = packing.pack([tag, data], compress=compress)
@@ -88,7 +92,7 @@ def assemble(root_id: str, payloads: Mapping[str, bytes], known: dict[str, Node]
                 raise DamageError("a list contains itself")
             size = sum([child.size for child in children])
             known[node_id] = Node(node_id, payload, children, size, stored=True)
-        elif payload[-8:] != _checksum(node_id, memoryview(payload)[:-8]):
+        elif not is_intact(node_id, payload):
             raise DamageError("a value fails its checksum")
         elif node_id[0] == LEAF:
             size = packing.unpacked_size(memoryview(payload)[:-8])

@@ -4,6 +4,7 @@ import contextlib
 import shutil
 import sys
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Iterator
 from datetime import timedelta
@@ -31,6 +32,7 @@ from redis_saver.cli.options import (
 from redis_saver.errors import CorruptThreadError
 
 _STANDARD_STREAM = "-"
+_NAMES_OF_STDOUT = (_STANDARD_STREAM, "/dev/stdout", "/dev/fd/1", "/proc/self/fd/1")
 
 
 def export(
@@ -44,7 +46,7 @@ def export(
     key_prefix: KeyPrefix = DEFAULT_KEY_PREFIX,
 ) -> None:
     """Write threads to a file; all of them by default."""
-    piped = file == _STANDARD_STREAM
+    piped = file in _NAMES_OF_STDOUT
     if piped and not dry_run and (as_json or sys.stdout.isatty()):
         raise CommandError("An export is binary: redirect stdout, and leave out --json.")
     with open_saver(url, key_prefix) as saver:
@@ -175,6 +177,7 @@ def archive(
     """Move idle threads out of Redis, into files."""
     prefix = selection.checked_prefix(prefix)
     with open_saver(url, key_prefix) as saver:
+        listed_at = time.monotonic()
         idle = [
             (info.thread_id, bool(info.pinned or info.lock))
             for info in saver.list_threads(prefix, idle_for=idle_for)
@@ -188,6 +191,8 @@ def archive(
         result = transfer.ArchiveResult()
         if due and not yes:
             selection.confirm(f"Move {threads} out of Redis, to {directory}?", due)
+            # What became idle while the question was open has not been agreed to.
+            idle_for += timedelta(seconds=time.monotonic() - listed_at)
         if due or yes:
             with output.progress("Archiving", len(idle)) as advance:
                 result = transfer.archive(

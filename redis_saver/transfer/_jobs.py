@@ -45,7 +45,9 @@ class _Job:
             await asyncio.shield(done)
         except asyncio.CancelledError:
             # A thread cannot be stopped, and the clean-up must not close a file under it.
-            await asyncio.wait([done])
+            while not done.done():
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.wait([done])
             raise
 
 

@@ -119,3 +119,13 @@ async def test_wrong_arguments(saver, api, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(FileExistsError):
         await api.archive(saver, tmp_path / "file", idle_for=0)
+
+
+@pytest.mark.parametrize("kind", [b"c", b"v", b"W"])
+async def test_a_thread_with_changed_bytes_is_not_archived(saver, api, client, tmp_path, kind):
+    talk(saver)
+    key = saver._store.thread("t").keys[3]
+    name, value = next(field for field in client.hgetall(key).items() if field[0][:1] == kind)
+    client.hset(key, name, value[:20] + bytes([value[20] ^ 1]) + value[21:])
+    assert (await api.archive(saver, tmp_path, idle_for=0)).skipped == {"t": "damaged"}
+    assert client.exists(key) and not list(tmp_path.iterdir())
