@@ -2,7 +2,8 @@
 
 The read that starts a run or an update receives LangGraph's own copy of the config, and the
 configs of the writes are derived from that copy. So the handle is put there. The few writes and
-subgraphs that do not inherit it find it by the other routes below. tests/graph pins all of this.
+subgraphs that do not inherit it find it by the other routes below.
+tests/concurrency/test_version_check.py pins all of this.
 """
 
 import contextvars

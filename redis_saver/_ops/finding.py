@@ -17,7 +17,7 @@ from redis_saver.info import LockInfo, ThreadInfo, ThreadStatus
 
 _STATUS_CODES = {"idle": 0, "waiting": 1, "unfinished": 2}
 _LOCKED_CODE = 4
-_TICKS_PER_MS = 100
+TICKS_PER_MS = 100
 _LARGEST_PAGE = 256
 _INFO_PAGE = 64
 
@@ -118,8 +118,13 @@ class _ByPrefix:
             found = [*(found or ()), *entries]
         if found is None or self._idle_ms is None:
             return found
-        newest = (self._names.now - self._idle_ms + 1) * _TICKS_PER_MS
+        newest = (self._names.now - self._idle_ms + 1) * TICKS_PER_MS
         return [entry for entry in found if entry.position[0] < newest]
+
+
+def check_prefix(prefix: object) -> None:
+    if not isinstance(prefix, str):
+        raise TypeError(f"prefix must be a string, not {prefix!r}")
 
 
 def _statuses(status: str | Iterable[str] | None) -> set[str]:
@@ -146,8 +151,7 @@ def list_threads(
     after: str | None,
 ) -> Op[None]:
     """Checks its arguments at once, and reads when it is iterated."""
-    if not isinstance(prefix, str):
-        raise TypeError(f"prefix must be a string, not {prefix!r}")
+    check_prefix(prefix)
     idle_ms = None if idle_for is None else milliseconds("idle_for", idle_for, allow_zero=True)
     start = None if after is None else _position(after)
     source = _ByPrefix(store, prefix, idle_ms) if prefix else _ByActivity(store, idle_ms, start)
@@ -212,7 +216,7 @@ def _thread_info(thread: Thread, reply: Reply, listed: Entry | None = None) -> T
         status="running" if lock else facts["status"],
         version=reply["version"],
         created_at=_time(facts["created"]),
-        updated_at=_time(facts["updated"] / _TICKS_PER_MS),
+        updated_at=_time(facts["updated"] / TICKS_PER_MS),
         checkpoints=facts["checkpoints"],
         bytes=facts["bytes"],
         ttl=timedelta(milliseconds=facts["ttl"]) if "ttl" in facts else None,

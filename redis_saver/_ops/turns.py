@@ -148,9 +148,9 @@ def finish(turn: Turn) -> Op[None]:
         reason = yield from leases.release(turn.lease, turn, finished=True)
     finally:
         _leave(turn)
-    # A lease that ran out after the last write was stored has cost nothing.
     if reason == "vanished":
         raise refusal(reason, turn.lease.thread.id)
+    # A lease that ran out after the last write was stored has cost nothing.
     if reason and reason != "lost":
         raise leases.mark_lost(turn.lease, reason)
 

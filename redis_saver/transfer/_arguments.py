@@ -25,11 +25,6 @@ def distinct_ids(thread_ids: Iterable[ThreadId]) -> list[str]:
     return list(dict.fromkeys(map(thread_name, thread_ids)))
 
 
-def check_prefix(prefix: object) -> None:
-    if not isinstance(prefix, str):
-        raise TypeError(f"prefix must be a string, not {prefix!r}")
-
-
 def binary_stream(file: object, method: str) -> Any:
     if isinstance(file, io.TextIOBase) or not hasattr(file, method):
         mode = f"{method[0]}b"

@@ -17,12 +17,12 @@ from redis_saver.errors import CorruptThreadError
 from redis_saver.info import ThreadInfo
 from redis_saver.saver import Saver
 from redis_saver.transfer import _arguments, _jobs
-from redis_saver.transfer._arguments import Progress, check_prefix, reporter
+from redis_saver.transfer._arguments import Progress, reporter
 from redis_saver.transfer._jobs import off_loop
 from redis_saver.transfer._output import make_directory
 from redis_saver.transfer.exporting import Export
 
-_TICKS_PER_SECOND = 100_000
+_TICKS_PER_SECOND = 1000 * finding.TICKS_PER_MS
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +59,7 @@ async def aarchive(
 def _archive(
     saver: Saver, directory: _arguments.Path, idle_for: Duration, prefix: str, progress: Progress
 ) -> Op[ArchiveResult]:
-    check_prefix(prefix)
+    finding.check_prefix(prefix)
     idle_ms = milliseconds("idle_for", idle_for, allow_zero=True)
     store, folder, result = saver._store, Path(directory).absolute(), ArchiveResult()
     yield from off_loop(make_directory, folder)

@@ -12,7 +12,7 @@ from redis_saver._ops.transfer import RawPage, snapshot
 from redis_saver.errors import ThreadNotFoundError
 from redis_saver.saver import Saver, ThreadId
 from redis_saver.transfer import _format, _jobs
-from redis_saver.transfer._arguments import File, Progress, check_prefix, distinct_ids, reporter
+from redis_saver.transfer._arguments import File, Progress, distinct_ids, reporter
 from redis_saver.transfer._jobs import off_loop
 from redis_saver.transfer._output import Output
 
@@ -48,7 +48,7 @@ async def aexport_threads(
 def _export(
     saver: Saver, file: File, thread_ids: Iterable[ThreadId] | None, prefix: str, progress: Progress
 ) -> Op[int]:
-    check_prefix(prefix)
+    finding.check_prefix(prefix)
     if prefix and thread_ids is not None:
         raise ValueError("Pass either thread_ids or prefix, not both.")
     named = None if thread_ids is None else distinct_ids(thread_ids)
