@@ -1,7 +1,6 @@
 """The savers. Each method is one operation, which `twins` offers blocking and awaiting."""
 
 import contextlib
-import random
 from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self, Unpack
 from uuid import UUID
@@ -18,6 +17,7 @@ from langgraph.checkpoint.base import (
 
 from redis_saver import _official
 from redis_saver._connected import Connected
+from redis_saver._entropy import random_bits
 from redis_saver._files.archives import archive_at
 from redis_saver._format.keys import thread_name
 from redis_saver._format.serializer import Serializer
@@ -52,9 +52,6 @@ from redis_saver.info import LockInfo, ThreadInfo, ThreadStatus
 ThreadId = object
 """A string, or an id that `str` makes one of, such as an int or a UUID."""
 Statuses = ThreadStatus | Iterable[ThreadStatus] | None
-
-# Not the module's own generator, which applications seed.
-_random = random.SystemRandom()
 
 
 class Saver(Connected, BaseCheckpointSaver[str]):
@@ -116,9 +113,9 @@ class Saver(Connected, BaseCheckpointSaver[str]):
         if (turn := self._turn) and (error := turn.why_stopped()):
             raise bubbling(error)
         if isinstance(current, int | float):
-            return current + 1 + _random.getrandbits(20)
+            return current + 1 + random_bits(20)
         count = 0 if current is None else int(current.partition(".")[0])
-        return f"{count + 1:032}.{_random.getrandbits(32):08x}"
+        return f"{count + 1:032}.{random_bits(32):08x}"
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         return self._driver.run(self._contract.get_tuple(config, blocking=True))

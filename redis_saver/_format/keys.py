@@ -8,6 +8,7 @@ from binascii import b2a_base64
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from redis_saver._entropy import random_bits
 from redis_saver.errors import LimitExceededError
 
 BUCKETS = 128
@@ -57,7 +58,16 @@ def is_too_long(name: str) -> bool:
 
 
 def random_id() -> str:
-    return b2a_base64(os.urandom(8), newline=False)[:11].decode()
+    return _id_of(os.urandom(8))
+
+
+def quick_id() -> str:
+    """Makes an id for what a step stores. One that stands for a caller is a `random_id`."""
+    return _id_of(random_bits(64).to_bytes(8))
+
+
+def _id_of(eight_bytes: bytes) -> str:
+    return b2a_base64(eight_bytes, newline=False)[:11].decode()
 
 
 def _digest(*parts: str) -> str:

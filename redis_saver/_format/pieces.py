@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from redis_saver._format import packing
-from redis_saver._format.keys import random_id
+from redis_saver._format.keys import quick_id
 from redis_saver._format.packing import DamageError
 
 LEAF, LIST, LINK = "v", "l", "k"
@@ -70,13 +70,13 @@ def is_intact(name: bytes, value: bytes) -> bool:
 
 
 def new_leaf(tag: str, data: bytes, *, compress: bool, piece_id: str = "") -> Piece:
-    piece_id = piece_id or LEAF + random_id()
+    piece_id = piece_id or LEAF + quick_id()
     content = packing.pack([tag, data], compress=compress)
     return Piece(piece_id, content + _checksum(piece_id, content), (), len(data), stored=False)
 
 
 def new_parent(kind: str, children: Sequence[Piece]) -> Piece:
-    piece_id = kind + random_id()
+    piece_id = kind + quick_id()
     content = " ".join([child.id for child in children]).encode() + b"."
     size = sum([child.size for child in children])
     return Piece(piece_id, content + _checksum(piece_id, content), children, size, stored=False)

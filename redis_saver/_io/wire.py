@@ -5,13 +5,12 @@ a script ends its reply with its call's nonce. An error or a plain command's rep
 counts only once a later reply has come in its right place.
 """
 
-import os
-import random
 from collections.abc import Generator, Sequence
 from typing import Any, Protocol, TypeVar
 
 from redis import exceptions
 
+from redis_saver._entropy import random_bits
 from redis_saver._io.effects import RedisCommand
 from redis_saver._io.faults import is_server_fault
 
@@ -33,14 +32,9 @@ T = TypeVar("T")
 Steps = Generator[Any, Any, T]
 """Yields what each call of redis-py returns, and gets it back: awaited, if the client is async."""
 
-# Not the shared generator, which applications seed.
-_random = random.Random()
-if os.name == "posix":
-    os.register_at_fork(after_in_child=_random.seed)
-
 
 def new_nonce() -> bytes:
-    return _random.getrandbits(8 * NONCE_BYTES).to_bytes(NONCE_BYTES)
+    return random_bits(8 * NONCE_BYTES).to_bytes(NONCE_BYTES)
 
 
 def as_it_is(step: T) -> T:

@@ -95,7 +95,7 @@ class _PutWrites:
         task: writing.TaskWrites = {
             "key": self.key,
             "task": keys.task_key(self.key, self.task_id),
-            "op": keys.random_id(),
+            "op": keys.quick_id(),
             "slots": list({slot for slot, _, _ in slots}),
             "refs": tagged(refs),
             "finishes": self.finishes,
