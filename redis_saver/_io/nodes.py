@@ -16,6 +16,9 @@ from redis_saver._telemetry import logger
 
 # Borrowing costs more than a small call. The pool renews logins and connections as they return.
 _KEEP_FOR = 1.0
+# Looking whether a connection was closed hands the GIL to another thread. A close this soon after
+# a reply is met like one during a call.
+_TRUST_FOR = 0.002
 
 
 class Outcome(NamedTuple):
@@ -47,8 +50,8 @@ class Node:
         self.replicas = replicas
         self._style, self._pool, self._sentinels, self._is_own = style, pool, watch, is_own
         self._borrowed_at: dict[Any, float] = {}
-        self._kept: list[Any] = []
-        """Idle connections that are not back in the pool yet. Never those of a user's pool."""
+        self._kept: list[tuple[Any, float]] = []
+        """Idle connections not back in the pool yet, and since when. Never a user's pool's."""
         self._answered_at = 0.0
         self._last_silence: tuple[float, Exception] | None = None
         """When a call last timed out while no other was answered, and with which error."""
@@ -109,7 +112,7 @@ class Node:
             yield from self._give_back(pool, lent, is_usable=False)
             raise
         if is_usable and self._is_own and not isinstance(pool, cluster.NodePool):
-            self._kept.append(lent)
+            self._kept.append((lent, time.monotonic()))
         else:
             yield from self._give_back(pool, lent, is_usable=is_usable)
 
@@ -117,15 +120,17 @@ class Node:
         """Return a kept connection that is fit for use, or `None`. The unfit go to the pool."""
         while True:
             try:
-                lent = self._kept.pop()
+                lent, idle_since = self._kept.pop()
             except IndexError:  # Other threads take from the list too.
                 return None
-            is_recent = time.monotonic() < self._borrowed_at[lent] + _KEEP_FOR
+            now = time.monotonic()
+            is_fit = now < self._borrowed_at[lent] + _KEEP_FOR and private.is_open(lent)
+            is_trusted = now < idle_since + _TRUST_FOR
             try:
-                if is_recent and private.is_open(lent) and not (yield self._style.has_unread(lent)):
+                if is_fit and (is_trusted or not (yield self._style.has_unread(lent))):
                     return lent
             except BaseException:
-                self._kept.append(lent)
+                self._kept.append((lent, idle_since))
                 raise
             yield from self._give_back(pool, lent, is_usable=True)
 

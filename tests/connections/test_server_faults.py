@@ -9,6 +9,7 @@ import redis
 
 import redis_saver
 from redis_saver import CorruptThreadError, RedisSaver, Runner, StorageUnavailableError, exclusive
+from redis_saver._io import nodes
 from tests.support.audit import audit
 from tests.support.graphs import Gate, chain, config, reply, say, texts
 from tests.support.keys import keys_of
@@ -32,6 +33,30 @@ async def test_harm_in_every_step(harm, own_server, style, make_saver):
     graph = style(exclusive(chain(make_saver(server.url), do_harm, do_harm, reply, do_harm)))
     await asyncio.gather(*(graph.invoke(say(text), config()) for text in "123"))
     assert sorted(texts(await graph.get_state(config()))) == sorted(turns(*"123"))
+
+
+async def test_a_connection_that_was_closed_while_idle_costs_no_retry(
+    own_server, style, make_saver
+):
+    server = own_server()
+    saver = style(make_saver(server.url, retry_timeout=0))
+    await saver.version("t")
+    assert server.call("CLIENT", "KILL", "TYPE", "normal")
+    idle_at = time.monotonic() + 0.01
+    await await_for(lambda: time.monotonic() > idle_at)
+    assert await saver.version("t") == "0"
+
+
+async def test_a_close_right_after_a_reply_is_ridden_out(
+    own_server, style, make_saver, monkeypatch
+):
+    monkeypatch.setattr(nodes, "_TRUST_FOR", 60)
+    server = own_server()
+    graph = style(exclusive(chain(make_saver(server.url))))
+    for text in "12":
+        await graph.invoke(say(text), config())
+        assert server.call("CLIENT", "KILL", "TYPE", "normal")
+    assert texts(await graph.get_state(config())) == turns("1", "2")
 
 
 async def test_a_restart_with_an_append_only_file(own_server, open_saver, caplog):
