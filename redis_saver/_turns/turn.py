@@ -92,6 +92,10 @@ class Turn:
         if CHECKPOINTER in invocation.settings:
             invocation.config["configurable"][CHECKPOINTER] = saver
 
+    def _unbind(self) -> None:
+        """Break the cycles of `_bind`, which would keep input and cache until a full collection."""
+        self._invocation.config = self._invocation.graph.checkpointer = None
+
     def why_stopped(self) -> RedisSaverError | None:
         """Return the error after which the run must start no further node."""
         failure = self.writer.failure
@@ -118,6 +122,7 @@ class Turn:
         finally:
             if self._block_queue:
                 self._block_queue.leave()
+            self._unbind()
 
     def _take_lock(self) -> Op[lock.Grant]:
         invocation, facts, claim = self._invocation, self._facts, self._invocation.claim

@@ -132,6 +132,23 @@ async def test_what_a_turn_has_read_is_freed_without_the_collector(saver, style,
         gc.enable()
 
 
+@pytest.mark.parametrize("wrap", [exclusive, lambda graph: graph], ids=["exclusive", "plain"])
+async def test_a_turns_input_is_freed_without_the_collector(saver, style, wrap):
+    graph, given = wrap(chain(saver)), []
+
+    async def is_freed():
+        input = say("hi")
+        given.append(weakref.ref(input["messages"][0]))
+        await style(graph).invoke(input, config(len(given)))
+        return any(message() is None for message in given)
+
+    gc.disable()
+    try:
+        await await_for(is_freed)
+    finally:
+        gc.enable()
+
+
 async def test_a_read_that_fails_leaves_no_more_than_the_cache(make_saver, style, retained):
     class Picky(JsonPlusSerializer):
         def loads_typed(self, data):
