@@ -24,10 +24,10 @@ _SAMPLED_FRACTIONS = (0.118, 0.236, 0.382, 0.618, 0.736, 0.854)
 class Parts:
     """Turns bytes into trees of pieces and back, reusing the parts that the cache knows."""
 
-    def __init__(self, serializer: Serializer, cached: ThreadCache) -> None:
+    def __init__(self, serializer: Serializer, cached: ThreadCache, lists: Lists) -> None:
         self._serializer = serializer
         self._cached = cached
-        self._leaf = Lists(serializer, cached).leaf
+        self._lists = lists
 
     def store(self, stretches: Sequence[bytes]) -> Piece:
         """Stores the bytes that `stretches` add up to. Each may recur as a value of its own."""
@@ -76,7 +76,7 @@ class Parts:
         cached = self._cached
         roots = sorted(cached.in_parts(), key=lambda root: abs(root.size - len(data)))
         parts = cut(data, map(_known_parts, roots))
-        root = join(cached, None, [self._leaf((_TAG, part), Part(part)) for part in parts])
+        root = join(cached, None, [self._lists.leaf((_TAG, part), Part(part)) for part in parts])
         root.size, root.is_in_parts = len(data), True
         cached.just_cut.append(root)
         return root

@@ -90,7 +90,7 @@ class Values:
     def __init__(self, serializer: Serializer, cached: ThreadCache) -> None:
         self.serializer, self._cached = serializer, cached
         self.lists = Lists(serializer, cached)
-        self.parts = Parts(serializer, cached)
+        self.parts = Parts(serializer, cached, self.lists)
 
     def store_channel(self, channel: str, value: Any, previous: Value | None) -> Value:
         """Stores a checkpoint's value, and remembers it for the next checkpoint."""

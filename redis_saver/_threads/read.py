@@ -11,7 +11,6 @@ from langgraph.checkpoint.base import CheckpointTuple
 from redis_saver._format import keys
 from redis_saver._format.keys import Thread
 from redis_saver._format.packing import DamageError
-from redis_saver._format.parts import Parts
 from redis_saver._format.pieces import Piece, assemble, likely_to_stay, upper_pieces
 from redis_saver._format.records import CheckpointRecord, Manifest, Write, merge_writes
 from redis_saver._format.serializer import Serializer
@@ -276,7 +275,7 @@ def _fetch_spares(writer: Writer, serializer: Serializer, wanted: Sequence[str])
             )
         except ConflictError:
             return  # Pruning has freed one.
-        parts = Parts(serializer, cached)
+        parts = Values(serializer, cached).parts
         with reporting_damage(writer.thread):
             # One under an earlier key cannot be shared, and that key may be gone.
             roots = list(filter(parts.is_current, map(page.piece, wanted)))
