@@ -154,11 +154,13 @@ def zipped(data):
 def test_damage_to_a_compressed_file_is_named(data, pack, unpacking):
     packed, causes = pack(data), set()
     assert list(scan_export(unpacking(io.BytesIO(packed)))) == ["small", "large"]
+    # Damage to zstd's table of symbols can change single bytes of the header.
+    named = r"at byte \d+|start is damaged|as if it were text|in export format"
     for at in range(40, len(packed) - 100, len(packed) // 40):
         damaged = (
             packed[:at] + bytes(byte ^ 0xFF for byte in packed[at : at + 8]) + packed[at + 8 :]
         )
-        with pytest.raises(CorruptThreadError, match=r"at byte \d+|start is damaged") as caught:
+        with pytest.raises(CorruptThreadError, match=named) as caught:
             list(scan_export(unpacking(io.BytesIO(damaged))))
         causes.add("cannot be unpacked" in str(caught.value))
     assert True in causes
