@@ -36,7 +36,8 @@ def carry_out(
     erased = dict(zip(spared, (yield from objects.at_once(erase, list(spared))), strict=True))
     done = {p: found for p, found in erased.items() if found or is_thorough or p.kind not in "dx"}
     yield from scripts.confirm(session, done)
-    return sum(map(len, erased.values()))
+    # Two purges can find the same object.
+    return len({(purge.thread, each) for purge, found in erased.items() for each in found})
 
 
 def _pending(session: Session, afters: dict[int, str | None], start: str) -> Op[list[Purge]]:

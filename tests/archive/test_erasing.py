@@ -12,6 +12,8 @@ from redis_saver import (
     exclusive,
     import_threads,
 )
+from redis_saver._files.archives import Directory
+from redis_saver._threads import purging
 from tests.archive.helpers import expire, is_archived, let_time_pass, sweep
 from tests.connections.helpers import RestrictedServer
 from tests.support.graphs import chain, config, say, texts
@@ -102,6 +104,35 @@ def test_a_delete_spares_the_objects_of_a_later_import(
         history(saver)
     client.zadd(key, {record[:-13] + b"f" * 13 if clock_went_back else record: 0})
     assert sweep(saver, prefix="other").erased == 1 and files() == [later]
+
+
+def test_an_expiry_loses_no_later_import_that_is_being_archived(saver, client, files, monkeypatch):
+    talk(saver)
+    before = history(saver)
+    backup = io.BytesIO(sweep(saver).archived["t"].read_bytes())
+    erased = []
+
+    # Once a pass has looked for expired threads, this one expires and is imported again.
+    def import_then_purge(session, archive, **options):
+        monkeypatch.undo()
+        expire(saver)
+        import_threads(saver, backup)
+        let_time_pass(client)
+        monkeypatch.setattr(Directory, "put", put_then_pass)
+        return purging.purge_all(session, archive, **options)
+
+    def put_then_pass(*arguments):
+        monkeypatch.undo()
+        Directory.put(*arguments)
+        erased.append(sweep(saver, prefix="other").erased)
+
+    monkeypatch.setattr(purging, "purge_all", import_then_purge)
+    skipped = sweep(saver).skipped
+    assert history(saver) == before
+    assert erased == [2] and skipped == {"t": "changed"}
+    let_time_pass(client)
+    assert list(sweep(saver).archived.values()) == files()
+    assert history(saver) == before
 
 
 def test_a_thread_that_an_import_overwrites_is_erased(saver, client, files):
