@@ -1,8 +1,7 @@
 """Carries out LangGraph's batches as its own stores do: the reads first, then the writes."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from itertools import groupby
 from typing import Any
 
 from langgraph.store.base import GetOp, ListNamespacesOp, PutOp, SearchOp
@@ -12,25 +11,24 @@ from redis_saver._items import searching, writing
 from redis_saver._items.backend import Backend
 from redis_saver._telemetry import Audit, is_auditing
 
+_READERS: dict[type, Callable[[Backend, Any], Op[list[Any]]]] = {
+    GetOp: searching.get,
+    SearchOp: searching.search,
+    ListNamespacesOp: searching.list_namespaces,
+}
+
 
 def run(backend: Backend, given: Iterable[Any]) -> Op[list[Any]]:
-    results: list[Any] = []
-    puts: list[PutOp] = []
-    for (kind, _), group in groupby(given, _kind_of):
-        ops = list(group)
-        if kind is GetOp:
-            results += yield from searching.get(backend, ops)
-        elif kind is PutOp:
-            puts += ops
-            results += [None] * len(ops)
-        elif kind is SearchOp:
-            for op in ops:
-                results.append((yield from searching.Search(backend, op).run()))
-        elif kind is ListNamespacesOp:
-            for op in ops:
-                results.append((yield from searching.list_namespaces(backend, op)))
-        else:
-            raise TypeError(f"A batch takes LangGraph's store operations, not {kind}.")
+    ops = list(given)
+    positions: dict[tuple[type, bool], list[int]] = {}
+    for position, op in enumerate(ops):
+        positions.setdefault(_kind_of(op), []).append(position)
+    results: list[Any] = [None] * len(ops)
+    puts = [ops[position] for position in positions.pop((PutOp, False), ())]
+    for (kind, _), alike in positions.items():
+        found = yield from _READERS[kind](backend, [ops[position] for position in alike])
+        for position, result in zip(alike, found, strict=True):
+            results[position] = result
     if puts:
         write = _write(backend, puts)
         yield from _audited(write, puts) if is_auditing() else write
@@ -50,4 +48,6 @@ def _audited(write: Op[None], puts: list[PutOp]) -> Op[None]:
 
 
 def _kind_of(op: object) -> tuple[type, bool]:
-    return type(op), getattr(op, "refresh_ttl", False)
+    if type(op) is not PutOp and type(op) not in _READERS:
+        raise TypeError(f"A batch takes LangGraph's store operations, not {type(op)}.")
+    return type(op), type(op) is GetOp and bool(op.refresh_ttl)

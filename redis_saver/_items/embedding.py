@@ -1,9 +1,11 @@
 """Turns values and queries into vectors, by the store's `index` option."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
+from langchain_core.runnables.config import ContextThreadPoolExecutor
 from langgraph.store.base import ensure_embeddings, get_text_at_path
 
 from redis_saver._io.effects import Either, Op
@@ -22,6 +24,7 @@ STORED_AS = np.dtype("<f4")
 _SETTINGS = ("dims", "embed", "fields", "distance_type")
 # These tune the index of another store, and an exact search has no use for them.
 _IGNORED = ("ann_index_config", "vector_storage_type")
+_QUERIES_AT_ONCE = 16
 
 
 class Embedder:
@@ -51,10 +54,23 @@ class Embedder:
         )
         return self._checked(vectors, len(texts))
 
-    def embed_query(self, query: str) -> Op[Vectors]:
-        model = self.embeddings
-        vector = yield Either(partial(model.embed_query, query), partial(model.aembed_query, query))
-        return self._checked([vector], 1).ravel()
+    def embed_queries(self, queries: Sequence[str]) -> Op[dict[str, Vectors]]:
+        """Embed queries side by side. A model may treat them otherwise than documents."""
+        vectors: dict[str, Vectors] = {}
+        for start in range(0, len(queries), _QUERIES_AT_ONCE):
+            part = queries[start : start + _QUERIES_AT_ONCE]
+            found = yield Either(partial(self._ask, part), partial(self._aask, part))
+            vectors.update(zip(part, self._checked(found, len(part)), strict=True))
+        return vectors
+
+    def _ask(self, queries: Sequence[str]) -> list[Any]:
+        if len(queries) == 1:
+            return [self.embeddings.embed_query(queries[0])]
+        with ContextThreadPoolExecutor(len(queries)) as pool:
+            return list(pool.map(self.embeddings.embed_query, queries))
+
+    async def _aask(self, queries: Sequence[str]) -> list[Any]:
+        return await asyncio.gather(*map(self.embeddings.aembed_query, queries))
 
     def _checked(self, vectors: Any, count: int) -> Vectors:
         try:

@@ -16,7 +16,7 @@ from redis_saver._scripts import items
 from redis_saver._scripts.items import ListItemsArgs, Row
 
 if TYPE_CHECKING:
-    from redis_saver._items.embedding import Embedder
+    from redis_saver._items.embedding import Embedder, Vectors
 
 Scores = Mapping[str, float | None]
 
@@ -31,6 +31,18 @@ def get(backend: Backend, gets: Sequence[GetOp]) -> Op[list[Item | None]]:
     return [Item(**backend.item_of(row, backend.load(row))) if row else None for row in rows]
 
 
+def search(backend: Backend, ops: Sequence[SearchOp]) -> Op[list[list[SearchItem]]]:
+    """Run searches, whose distinct queries are embedded together first."""
+    searches, pages = [_Search(backend, op) for op in ops], []
+    vectors: dict[str, Vectors] = {}
+    if backend.embedder:
+        queries = [op.query for op in ops if op.query and op.limit]
+        vectors = yield from backend.embedder.embed_queries(list(dict.fromkeys(queries)))
+    for each in searches:
+        pages.append((yield from each.run(vectors)))
+    return pages
+
+
 class CachedItem(NamedTuple):
     """An item as the cache has it: its row without the value, and the value decrypted."""
 
@@ -38,7 +50,7 @@ class CachedItem(NamedTuple):
     plain: Typed
 
 
-class Search:
+class _Search:
     """Fills one page of results from candidate entries, taken in order."""
 
     def __init__(self, backend: Backend, op: SearchOp) -> None:
@@ -51,10 +63,12 @@ class Search:
         self._found: dict[str, SearchItem] = {}
         self._expiring: list[str] = []
 
-    def run(self) -> Op[list[SearchItem]]:
+    def run(self, vectors: Mapping[str, "Vectors"]) -> Op[list[SearchItem]]:
         query, embedder = self._op.query, self._backend.embedder
-        if self._remaining:
-            yield from self._by_meaning(embedder, query) if embedder and query else self._by_time()
+        if self._remaining and embedder and query:
+            yield from self._by_meaning(embedder, vectors[query])
+        elif self._remaining:
+            yield from self._by_time()
         if self._op.refresh_ttl:
             yield from self._backend.read(self._expiring, values=False, renew=True)
         return list(self._found.values())
@@ -69,10 +83,9 @@ class Search:
         while self._remaining and (page := (yield from listing.next_page())):
             yield from self._collect(page.entries, page.epoch, {})
 
-    def _by_meaning(self, embedder: "Embedder", text: str) -> Op[None]:
+    def _by_meaning(self, embedder: "Embedder", query: "Vectors") -> Op[None]:
         from redis_saver._items.ranking import rank  # It needs numpy.
 
-        query = yield from embedder.embed_query(text)
         epoch, scores = yield from rank(self._backend, embedder, self._path, query)
         for part in scores.best_first():
             yield from self._collect(list(part), epoch, part)
@@ -125,7 +138,14 @@ class Search:
                 return
 
 
-def list_namespaces(backend: Backend, op: ListNamespacesOp) -> Op[list[Namespace]]:
+def list_namespaces(backend: Backend, ops: Sequence[ListNamespacesOp]) -> Op[list[list[Namespace]]]:
+    pages = []
+    for op in ops:
+        pages.append((yield from _namespaces(backend, op)))
+    return pages
+
+
+def _namespaces(backend: Backend, op: ListNamespacesOp) -> Op[list[Namespace]]:
     limit = whole_number("limit", op.limit, 0)
     skip = min(whole_number("offset", op.offset, 0), _MAX_OFFSET)
     depth = None if op.max_depth is None else whole_number("max_depth", op.max_depth, 1)

@@ -40,6 +40,16 @@ def test_a_batch_reads_first_and_its_last_write_wins(store):
     assert (results[5], store.get(NS, "a").value) == ([NS], {"n": 2})
 
 
+def test_a_batchs_gets_share_a_round_trip_wherever_they_stand(make_store, proxy):
+    store = make_store(proxy.url)
+    fill(store, 10)
+    ops = [op for n in range(10) for op in (GetOp(NS, str(n)), PutOp(NS, f"new {n}", {}))]
+    store.batch(ops)
+    proxy.reset_counts()
+    assert [item.value["n"] for item in store.batch(ops)[::2]] == list(range(10))
+    assert proxy.round_trips < 10
+
+
 def test_a_range_matches_only_its_own_kind(store):
     noon = datetime(2030, 1, 1, 12, tzinfo=UTC)
     values = {"int": 10, "float": 1.5, "text": "10", "flag": True, "none": None, "time": noon}

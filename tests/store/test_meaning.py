@@ -2,9 +2,11 @@
 
 import math
 import sys
+import threading
 
 import pytest
-from langgraph.store.base import PutOp
+from langchain_core.embeddings import Embeddings
+from langgraph.store.base import PutOp, SearchOp
 
 from redis_saver import RedisStore, migrate_items
 from tests.support.styles import Style
@@ -40,6 +42,34 @@ async def test_an_async_embedder(make_store):
     assert (await store.asearch(NS, query="d"))[0].score == 1
 
 
+async def test_a_batch_embeds_each_query_once_and_side_by_side(make_styled):
+    asked, both = [], threading.Barrier(2, timeout=10)
+
+    class Model(Embeddings):
+        def embed_documents(self, texts):
+            return count_letters(texts)
+
+        def embed_query(self, text):
+            asked.append(text)
+            both.wait()
+            return count_letters([text])[0]
+
+    store = make_styled(index={**INDEX, "embed": Model()})
+    await store.batch([PutOp(NS, text, {"text": text}) for text in "abc"])
+    searches = [SearchOp(NS, query=text, limit=1) for text in "aba"]
+    found = await store.batch([*searches, SearchOp(NS, query="c", limit=0), SearchOp(NS, limit=1)])
+    assert list(map(keys, found)) == [["a"], ["b"], ["a"], [], ["c"]]
+    assert sorted(asked) == ["a", "b"]
+
+
+async def test_a_batch_of_many_queries_gives_each_its_own_results(make_styled):
+    store = make_styled(index=INDEX)
+    await store.batch([PutOp(NS, text, {"text": text}) for text in "abcd"])
+    queries = [letter * times for times in range(1, 11) for letter in "abcd"]
+    found = await store.batch([SearchOp(NS, query=query, limit=1) for query in queries])
+    assert list(map(keys, found)) == [[query[0]] for query in queries]
+
+
 def unreachable(texts):
     raise ConnectionError("the model is down")
 
@@ -58,6 +88,8 @@ async def test_a_bad_embedder_changes_nothing(make_styled):
             await store.batch([PutOp(NS, "k", None), PutOp(NS, "new", {"text": "b"})])
         with pytest.raises(error, match=words):
             await store.search(NS, query="a")
+        with pytest.raises(error, match=words):
+            await store.batch([PutOp(NS, "k", None), *(SearchOp(NS, query=q) for q in "ab")])
     with pytest.raises(ValueError, match="0 vectors for 1 texts"):
         await make_styled(index={**INDEX, "embed": lambda texts: []}).put(NS, "k", {"text": "b"})
     assert [(item.key, item.score) for item in await good.search(NS, query="a")] == [("k", 1)]
