@@ -12,6 +12,9 @@ if args.discard then
 elseif args.object and not (stub and stub.object == args.object) then
   return reply('not_archived')
 elseif args.begin then
+  -- Only the commit can tell whether the pages are the kept file of a stub, and bring that back.
+  local may_come_back = stub and stub.objects == 'k'
+  if args.skips_existing and (thread or not readable) and not may_come_back then return reply('exists') end
   note_copy(now + args.keep_for)
   return reply('ok')
 end

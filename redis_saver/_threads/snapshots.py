@@ -18,7 +18,7 @@ from redis_saver._scripts.session import Session
 from redis_saver._telemetry import logger
 from redis_saver._threads import health, objects
 from redis_saver._threads.read import reporting_damage
-from redis_saver.errors import CorruptThreadError, StorageUnavailableError
+from redis_saver.errors import ConflictError, CorruptThreadError, StorageUnavailableError
 
 _UNDISTURBED_ATTEMPTS = 3
 # Scratch keys that a crashed caller leaves behind go after this long.
@@ -152,11 +152,17 @@ class Restore:
         self._scratch = ""
         self._pages = 0
 
-    def _begin(self) -> Op[None]:
+    def begin(self, *, skips_existing: bool = False) -> Op[None]:
         """Announces the scratch keys. From here on, a delete of the thread ends this restore."""
         if not self._scratch:
             self._scratch = random_id()
-            yield from self._call(begin=True, keep_for=SCRATCH_MS)
+            try:
+                yield from self._call(
+                    begin=True, keep_for=SCRATCH_MS, skips_existing=skips_existing
+                )
+            except ConflictError:
+                self._scratch = ""  # There is nothing to discard.
+                raise
 
     def add(self, page: RawPage) -> Op[None]:
         if self._encrypter:
@@ -167,7 +173,7 @@ class Restore:
         yield from self._send(page)
 
     def _send(self, page: RawPage) -> Op[None]:
-        yield from self._begin()
+        yield from self.begin()
         for fields, members in _parts(page):
             self._pages += 1
             yield from self._call(fields, page=self._pages, members=members, keep_for=SCRATCH_MS)
@@ -210,7 +216,7 @@ class Restore:
         if self._encrypter:
             yield from self._send(RawPage(self._encrypter.last_page(), ()))
         yield from health.learn_policy(session, self._thread)
-        yield from self._begin()
+        yield from self.begin()
         yield from self._call(
             commit=self._pages,
             op=mark + random_id(),

@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Generator
+from collections import deque
+from collections.abc import AsyncIterator, Generator, Iterator
 
 from redis_saver._files.container import File, opened
-from redis_saver._files.thread_frames import Reader
+from redis_saver._files.thread_frames import RawPage, Reader
 from redis_saver._io.call_styles import twins
 from redis_saver._io.effects import Op, off_loop
 from redis_saver._telemetry import Audit
@@ -74,10 +75,12 @@ import_threads, aimport_threads = twins(_import_threads, on="saver")
 def _restore(saver: Saver, reader: Reader, overwrite: bool, skip_existing: bool) -> Op[bool]:
     start, session = reader.offset, saver._session
     restore = Restore(session, session.thread(reader.thread_id), saver._serializer)
+    pages = iter(reader.next_page, None)
     try:
-        yield from restore.or_discard(_fill(restore, reader, overwrite, skip_existing))
+        yield from restore.or_discard(_fill(restore, pages, overwrite, skip_existing))
     except ConflictError:
         if skip_existing:
+            yield from off_loop(lambda: deque(pages, maxlen=0))  # Reads on to the next thread.
             return False
         raise ConflictError(
             f"it exists already, so the import stopped at byte {start} of the file. "
@@ -92,8 +95,11 @@ def _restore(saver: Saver, reader: Reader, overwrite: bool, skip_existing: bool)
     return True
 
 
-def _fill(restore: Restore, reader: Reader, overwrite: bool, skip_existing: bool) -> Op[None]:
-    while (page := (yield from off_loop(reader.next_page))) is not None:
+def _fill(
+    restore: Restore, pages: Iterator[RawPage], overwrite: bool, skip_existing: bool
+) -> Op[None]:
+    yield from restore.begin(skips_existing=skip_existing)
+    while (page := (yield from off_loop(lambda: next(pages, None)))) is not None:
         yield from restore.add(page)
     yield from restore.commit(overwrite=overwrite, skips_existing=skip_existing)
 

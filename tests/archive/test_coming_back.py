@@ -211,6 +211,14 @@ def test_an_import_that_is_told_what_to_do_treats_a_stub_as_any_thread(saver):
     assert saver.thread_info("t").metadata == {"title": "Old"}
 
 
+def test_an_import_that_skips_still_brings_back_a_thread_from_its_kept_file(plain, folder):
+    talk(plain)
+    before = history(plain)
+    file = sweep(plain, directory=folder).archived["t"]
+    assert import_threads(plain, file, skip_existing=True) == 1
+    assert history(plain) == before
+
+
 def test_deleting_a_run_visits_no_other_archived_thread(saver, plain, files):
     chain(saver).invoke(say("a"), {**config(), "metadata": {"run_id": "first"}})
     export_threads(saver, file := io.BytesIO())

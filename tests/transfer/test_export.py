@@ -205,6 +205,38 @@ async def test_import_overwrites_only_when_asked(saver, make_saver, api, path, p
     assert not leftovers()
 
 
+async def test_a_thread_that_is_skipped_is_not_sent(saver, make_saver, proxy, api, path):
+    for thread_id in "ab":
+        fill(saver, thread_id)
+    await api.export_threads(saver, path, ["a", "b"])
+    target = make_saver(proxy.url)
+    assert await api.import_threads(target, path, skip_existing=True) == 0
+    proxy.reset_counts()
+    assert await api.import_threads(target, path, skip_existing=True) == 0
+    assert proxy.bytes_sent < path.stat().st_size / 10
+
+
+@pytest.mark.parametrize("rival", ["turn", "delete"])
+async def test_an_import_skips_a_thread_that_a_rival_takes_halfway(
+    saver, make_saver, proxy, api, path, leftovers, rival
+):
+    for thread_id in "ab":
+        fill(saver, thread_id)
+    await api.export_threads(saver, path, ["a", "b"])
+    before = history(saver, "b")
+    saver.prune(["a", "b"], strategy="delete")
+    rivals = [(lambda: talk(saver, "a")) if rival == "turn" else lambda: saver.delete_thread("a")]
+    imported = await before_each(
+        proxy,
+        calls("restore", b"page"),
+        lambda: rivals and rivals.pop()(),
+        lambda: api.import_threads(make_saver(proxy.url), path, skip_existing=True),
+    )
+    assert imported == 1 and history(saver, "b") == before
+    assert ids(saver) == (["a", "b"] if rival == "turn" else ["b"])
+    assert not leftovers()
+
+
 async def test_wrong_arguments(saver, api, path):
     for error, words, call in [
         (TypeError, "list of ids", api.export_threads(saver, path, "t")),
