@@ -107,7 +107,8 @@ class ToolNodes:
                 is_last = len(done) == len(tools._parse_input(task.input)[0])
                 writes = _writes_in(output, loop)
                 if writes and (not is_last or any(name == _GOTO for name, _ in writes)):
-                    loop.put_writes(_note_id(task_id, call), [(_NOTE, [call, writes])])
+                    # A tuple is stored whole, and a list item by item, which no note gains from.
+                    loop.put_writes(_note_id(task_id, call), [(_NOTE, (call, writes))])
         return output
 
 
