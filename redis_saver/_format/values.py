@@ -24,6 +24,7 @@ _INLINE_SEND_BYTES = 1000
 _SEARCH_DEPTH = 4
 _SEARCH_WIDTH = 64
 _FEW_MESSAGES = 4
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 
 class Kind(enum.IntEnum):
@@ -105,7 +106,7 @@ class Values:
 
     def store(self, value: Any, previous: Value | None = None, *, note: bool = False) -> Value:
         """Breaks a value into pieces, reusing those of `previous`, its value in the parent."""
-        if value is None or not self.serializer.is_standard:
+        if type(value) in _SCALARS or not self.serializer.is_standard:
             return self._whole(value)
         if type(value) is list:
             value = value[:]  # A node may be changing it in another thread.
