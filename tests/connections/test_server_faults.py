@@ -42,8 +42,7 @@ async def test_a_connection_that_was_closed_while_idle_costs_no_retry(
     saver = style(make_saver(server.url, retry_timeout=0))
     await saver.version("t")
     assert server.call("CLIENT", "KILL", "TYPE", "normal")
-    idle_at = time.monotonic() + 0.01
-    await await_for(lambda: time.monotonic() > idle_at)
+    await asyncio.sleep(0.01)  # The idle time itself, in which the loop sees the close.
     assert await saver.version("t") == "0"
 
 
