@@ -20,10 +20,6 @@ end
 if string.find(args.entry, '^e') then
   local created = tonumber(string.sub(args.entry, 2, CREATED_DIGITS + 1), 16)
   call('ZADD', PURGES, 0, purge_of('d', object_id(created, now_us)))
-  -- That covers the uploads of a thread that was imported again, so none may become its stub.
-  for _, upload in ipairs(call('ZRANGEBYLEX', PURGES, '[' .. purge_of('u', ''), '(' .. purge_of('v', ''))) do
-    abandon_upload(string.sub(upload, -OBJECT_DIGITS))
-  end
 end
 local written = read_score(tonumber(call('ZSCORE', RECENT, args.id) or 0)) / TICKS_PER_MS
 local is_in_redis = call('EXISTS', ORDER) == 1 or call('HEXISTS', DATA, 'thread') == 1

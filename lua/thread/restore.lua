@@ -139,6 +139,14 @@ thread.objects, thread.back = replaced.created == thread.created and replaced.ob
 if not readable and swept_until() then thread.objects = 'e' end
 if stub and thread.objects then retire_object() end
 if replaced.objects == 'e' and not thread.objects then doom_objects(replaced) end
+-- The thread may have expired before this import, and no pass has seen that yet. Left to one, the
+-- erasure of its old objects would cover a new upload too, or be forgotten with the next stub.
+local old_deadline = not thread.objects and tonumber(call('ZSCORE', DEADLINES, deadline_entry(thread, 'e')))
+if old_deadline and old_deadline <= now then
+  doom_objects({created = thread.created, objects = 'e'})
+elseif old_deadline then
+  thread.objects = 'e'
+end
 -- Runs are no part of a copy, nor are the trimmed checkpoints that they kept.
 let_go_of_kept(math.huge, -1)
 collect(16 * PAGE)

@@ -106,33 +106,43 @@ def test_a_delete_spares_the_objects_of_a_later_import(
     assert sweep(saver, prefix="other").erased == 1 and files() == [later]
 
 
-def test_an_expiry_loses_no_later_import_that_is_being_archived(saver, client, files, monkeypatch):
+@pytest.mark.parametrize("case", ["alone", "beside a pass", "before the noted deadline"])
+def test_a_thread_expires_and_is_imported_during_a_pass(
+    saver, client, prefix, files, monkeypatch, case
+):
     talk(saver)
     before = history(saver)
     backup = io.BytesIO(sweep(saver).archived["t"].read_bytes())
-    erased = []
 
-    # Once a pass has looked for expired threads, this one expires and is imported again.
+    def note_deadline(deadline):
+        for key in client.keys(f"{prefix}:*:deadlines"):
+            client.zadd(key, dict.fromkeys(client.zrange(key, 0, -1), deadline))
+
     def import_then_purge(session, archive, **options):
         monkeypatch.undo()
         expire(saver)
+        if case == "before the noted deadline":
+            note_deadline(2**50)
         import_threads(saver, backup)
         let_time_pass(client)
-        monkeypatch.setattr(Directory, "put", put_then_pass)
+        if case != "alone":
+            monkeypatch.setattr(Directory, "put", put_then_pass)
         return purging.purge_all(session, archive, **options)
 
     def put_then_pass(*arguments):
         monkeypatch.undo()
         Directory.put(*arguments)
-        erased.append(sweep(saver, prefix="other").erased)
+        note_deadline(1)
+        sweep(saver, prefix="other")
 
+    # By then the pass has looked for expired threads.
     monkeypatch.setattr(purging, "purge_all", import_then_purge)
-    skipped = sweep(saver).skipped
+    new = sweep(saver).archived["t"]
     assert history(saver) == before
-    assert erased == [2] and skipped == {"t": "changed"}
-    let_time_pass(client)
-    assert list(sweep(saver).archived.values()) == files()
-    assert history(saver) == before
+    if case != "before the noted deadline":
+        assert files() == [new]
+    saver.delete_thread("t")
+    assert not files()
 
 
 def test_a_thread_that_an_import_overwrites_is_erased(saver, client, files):
