@@ -78,13 +78,16 @@ def _restore(saver: Saver, reader: Reader, overwrite: bool, skip_existing: bool)
     pages = iter(reader.next_page, None)
     try:
         yield from restore.or_discard(_fill(restore, pages, overwrite, skip_existing))
-    except ConflictError:
+    except ConflictError as error:
         if skip_existing:
             yield from off_loop(lambda: deque(pages, maxlen=0))  # Reads on to the next thread.
             return False
+        cause, advice = "it was deleted meanwhile", "to skip existing threads"
+        if "exists already" in error.args[0]:
+            cause, advice = "it exists already", f"{advice}, or to overwrite them"
         raise ConflictError(
-            f"it exists already, so the import stopped at byte {start} of the file. "
-            "Import again and ask to skip existing threads, or to overwrite them.",
+            f"{cause}, so the import stopped at byte {start} of the file. "
+            f"Import again and ask {advice}.",
             reader.thread_id,
         ) from None
     except RedisSaverError as error:

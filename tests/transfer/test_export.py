@@ -205,6 +205,19 @@ async def test_import_overwrites_only_when_asked(saver, make_saver, api, path, p
     assert not leftovers()
 
 
+async def test_an_import_names_a_delete_that_stopped_it(saver, make_saver, proxy, api, path):
+    talk(saver)
+    await api.export_threads(saver, path)
+    with pytest.raises(ConflictError, match=r"deleted meanwhile.* byte \d+"):
+        await before_each(
+            proxy,
+            calls("restore", b"page"),
+            lambda: saver.delete_thread("t"),
+            lambda: api.import_threads(make_saver(proxy.url), path, overwrite=True),
+        )
+    assert not ids(saver)
+
+
 async def test_a_thread_that_is_skipped_is_not_sent(saver, make_saver, proxy, api, path):
     for thread_id in "ab":
         fill(saver, thread_id)
