@@ -70,7 +70,13 @@ class Embedder:
             return list(pool.map(self.embeddings.embed_query, queries))
 
     async def _aask(self, queries: Sequence[str]) -> list[Any]:
-        return await asyncio.gather(*map(self.embeddings.aembed_query, queries))
+        calls = [asyncio.ensure_future(self.embeddings.aembed_query(query)) for query in queries]
+        try:
+            return await asyncio.gather(*calls)
+        finally:
+            # Not a TaskGroup, which would wrap the model's error.
+            for call in calls:
+                call.cancel()
 
     def _checked(self, vectors: Any, count: int) -> Vectors:
         try:

@@ -1,5 +1,6 @@
 """Search by meaning: the embedder, the scores and the cache."""
 
+import asyncio
 import math
 import sys
 import threading
@@ -68,6 +69,23 @@ async def test_a_batch_of_many_queries_gives_each_its_own_results(make_styled):
     queries = [letter * times for times in range(1, 11) for letter in "abcd"]
     found = await store.batch([SearchOp(NS, query=query, limit=1) for query in queries])
     assert list(map(keys, found)) == [[query[0]] for query in queries]
+
+
+async def test_a_query_that_fails_cancels_the_others(make_store):
+    cancelled = asyncio.Event()
+
+    async def embed(texts):
+        if texts == ["bad"]:
+            raise ConnectionError("the model is down")
+        try:
+            await asyncio.Event().wait()
+        finally:
+            cancelled.set()
+
+    store = make_store(index={**INDEX, "embed": embed})
+    with pytest.raises(ConnectionError):
+        await store.abatch([SearchOp(NS, query="slow"), SearchOp(NS, query="bad")])
+    await asyncio.wait_for(cancelled.wait(), 10)
 
 
 def unreachable(texts):
