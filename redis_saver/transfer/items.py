@@ -32,6 +32,7 @@ from redis_saver.transfer._sql_store import SourceItem
 _ROWS_A_FRAME, _FIELDS = 64, 6
 _PASSES = 8
 _PAGE_SIZES = [ITEMS_PER_CALL * 4**n for n in range(_PASSES)]
+_LARGEST_GROWN_PAGE = 4096
 
 ItemKey = tuple[Namespace, str]
 
@@ -159,11 +160,13 @@ def _migrate_by_pages(source: Any, store: Store, prefix: Namespace, overwrite: b
     stored = 0
     # Pages by offset miss items if others expire meanwhile, or if the source orders equal times
     # anew for each page. So read again, in larger pages, until a pass finds nothing new.
-    for limit in _PAGE_SIZES:
+    for size in _PAGE_SIZES:
         met: set[ItemKey] = set()
-        offset, pages, done_before = 0, 0, len(done)
+        offset, pages, done_before, limit = 0, 0, len(done), size
         while page := (yield from _page(source, prefix, limit, offset)):
             offset, pages = offset + len(page), pages + 1
+            # The source passes over `offset` items for each page, so far pages are larger.
+            limit = max(size, min(offset // 4, _LARGEST_GROWN_PAGE))
             found = {(item.namespace, item.key): item for item in page}
             # Some stores take ("user", "123") to be under ("user", "12").
             new = [

@@ -4,6 +4,8 @@ import contextlib
 import sqlite3
 
 import pytest
+from langgraph.store.base import PutOp
+from langgraph.store.memory import InMemoryStore
 from langgraph.store.postgres import AsyncPostgresStore, PostgresStore
 from langgraph.store.sqlite import AsyncSqliteStore, SqliteStore
 
@@ -13,6 +15,21 @@ from tests.support.postgres import postgres_server
 from tests.support.styles import Style
 
 from .helpers import INDEX, NS, count_letters, key_of, keys
+
+
+def test_a_large_source_is_read_in_growing_pages(store):
+    limits = []
+
+    class Source(InMemoryStore):
+        def search(self, prefix, /, *, limit, **options):
+            limits.append(limit)
+            return super().search(prefix, limit=limit, **options)
+
+    source = Source()
+    source.batch([PutOp(NS, str(n), {"n": n}) for n in range(3000)])
+    assert migrate_items(source, store) == 3000
+    assert {item.value["n"] for item in store.search(NS, limit=4000)} == set(range(3000))
+    assert limits[:9] == sorted(limits[:9]) and limits[8] > 2 * limits[0]
 
 
 @pytest.mark.parametrize("database", ["sqlite", "postgres"])
