@@ -156,7 +156,8 @@ class _ThreadMigration:
         if own:
             raise DivergedError(f"the target has checkpoint {max(own).id}, which the source lacks")
         grown = False
-        for location in locations:
+        # In order, so that the cache has most of each checkpoint from the one before.
+        for location in sorted(locations):
             theirs = yield from self._source.get(self._id, location)
             ours = yield from read.get_tuple(reader, serializer, config_at(self._id, location))
             if not ours or not theirs:

@@ -32,17 +32,17 @@ from redis_saver.transfer._source import (
     parent_of,
 )
 
-_CACHE_BYTES = 256 << 20
+_CACHE_BYTES = 128 << 20
 _LOST = "its temporary copy expired or lost a write; run the migration again"
 
 
 def variant(session: Session, **options: Any) -> Session:
-    """Make a session with other options on the same connections. It caches nothing by default."""
+    """Make a session with other options on the same connections. Its cache starts empty."""
     # Not `copy.copy`, which goes by how a session is pickled.
     other = object.__new__(Session)
     vars(other).update(vars(session))
     unrenewed = dataclasses.replace(session.options.retention, refresh_on_read=False)
-    options = {"retention": unrenewed, "cache_size": 0, **options}
+    options = {"retention": unrenewed, "cache_size": _CACHE_BYTES, **options}
     other.options = dataclasses.replace(session.options, **options)
     other.cache, other.handed_out = Cache(other.options.cache_size), deque(maxlen=1)
     other.write_lane, other.server_checked = Lane.PLAIN, True
@@ -57,10 +57,8 @@ class Staging(ThreadCopy):
     ) -> None:
         super().__init__(source, thread_id, serializer)
         prefix = f"{target.options.prefix}:staging:{secrets.token_hex(8)}"
-        self.session = variant(
-            target, prefix=prefix, retention=Retention(SCRATCH_MS), cache_size=_CACHE_BYTES
-        )
-        # Without the cache, so that what is checked is what Redis holds.
+        self.session = variant(target, prefix=prefix, retention=Retention(SCRATCH_MS))
+        # Not with the writer's cache, so that what is checked is what Redis holds.
         self._reader = variant(self.session)
         self.thread = self.session.thread(thread_id)
         self._transcripts: dict[tuple[str, str], tuple[Location, private.TranscriptRef]] = {}

@@ -53,6 +53,22 @@ def put(saver, checkpoint_id, parent=None, **values):
     saver.put(at, {**empty_checkpoint(), **fields}, {}, versions)
 
 
+@pytest.mark.parametrize("direction", ["in", "again", "from Redis"])
+async def test_a_long_thread_is_not_fetched_anew_for_each_checkpoint(
+    source, make_saver, proxy, prefix, api, direction
+):
+    for _ in range(30):
+        chain(source).invoke(say(os.urandom(1000).hex()), config())
+    target = make_saver(proxy.url)
+    if direction != "in":
+        await api.migrate(source, target)
+    if direction == "from Redis":
+        source, target = target, make_saver(prefix=f"{prefix}:other")
+    proxy.reset_counts()
+    assert (await api.migrate(source, target)).ok
+    assert proxy.bytes_received < 10 * target.thread_info("t").bytes
+
+
 async def test_a_rerun_brings_growth_and_spares_the_targets_own_turns(source, saver, api):
     for thread_id in ("same", "grown", "diverged"):
         talk(source, thread_id)
