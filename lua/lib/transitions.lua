@@ -17,6 +17,13 @@ local function on_removal()
   local member = newest('', 1)[1]
   thread.inner = nil
   set_head(member and key_of(member), member and require_record(key_of(member)))
+  if thread.closed and thread.asking then
+    -- rare: a question that the removed input had closed is open again.
+    local shown = open_questions(true)
+    thread.closed = string.gsub(thread.closed, '%S+', function(id)
+      return shown[id] and not string.find(thread.used or '', id, 1, true) and ''
+    end)
+  end
 end
 
 -- The writes after the revision `floor`, up to `ceiling`, were taken back. They spend no answer.
@@ -184,7 +191,7 @@ local function on_progress(progress)
   if progress.gives and thread.spent ~= thread.given then thread.taken = {input = progress.answer} end
   if progress.replaced then on_correction(progress.replaced) end
   if progress.named and thread.closed then
-    -- rare: a closed question that has come back, as by a rollback, is answered after all.
+    -- rare: a closed question is answered after all, as at an earlier checkpoint.
     thread.closed = string.gsub(thread.closed, '%S+', function(id)
       return string.find(progress.named, id, 1, true) and ''
     end)

@@ -140,6 +140,14 @@ CASES = {
         (SAY, Step("answer_one", is_broken=True), Step("answer_one"), Step("go_on")),
         Way("runner"),
     ),
+    **{
+        f"a correction of an answer to a question that came back, {name}": Case(
+            Program(chain(Node("a", (ASK, Action("fail"))))),
+            (SAY, Step("roll_back"), Step("answer", is_broken=True), Step("answer_all")),
+            Way(name),
+        )
+        for name in ("exclusive", "runner")
+    },
     "an answer to a question that new input has discarded in exit mode": Case(
         Program(Entrypoint((task(ASK),))),
         (SAY, SAY, Step("answer_closed")),
