@@ -82,12 +82,12 @@ def _restore(saver: Saver, reader: Reader, overwrite: bool, skip_existing: bool)
         if skip_existing:
             yield from off_loop(lambda: deque(pages, maxlen=0))  # Reads on to the next thread.
             return False
-        cause, advice = "it was deleted meanwhile", "to skip existing threads"
+        cause, advice = "it was deleted meanwhile", ""
         if "exists already" in error.args[0]:
-            cause, advice = "it exists already", f"{advice}, or to overwrite them"
+            cause = "it exists already"
+            advice = " and ask to skip existing threads, or to overwrite them"
         raise ConflictError(
-            f"{cause}, so the import stopped at byte {start} of the file. "
-            f"Import again and ask {advice}.",
+            f"{cause}, so the import stopped at byte {start} of the file. Import again{advice}.",
             reader.thread_id,
         ) from None
     except RedisSaverError as error:

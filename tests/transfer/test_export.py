@@ -208,7 +208,7 @@ async def test_import_overwrites_only_when_asked(saver, make_saver, api, path, p
 async def test_an_import_names_a_delete_that_stopped_it(saver, make_saver, proxy, api, path):
     talk(saver)
     await api.export_threads(saver, path)
-    with pytest.raises(ConflictError, match=r"deleted meanwhile.* byte \d+"):
+    with pytest.raises(ConflictError, match=r"deleted meanwhile.* byte \d+.* again\."):
         await before_each(
             proxy,
             calls("restore", b"page"),
