@@ -200,6 +200,11 @@ class Source:
             )
         return result
 
+    def forget(self) -> None:
+        """Free what was cached of the threads so far, since none is read again."""
+        if self._ours:
+            self._ours._session.cache.clear()
+
     def metadata(self, thread_id: Any) -> Op[Metadata]:
         """Read the thread's metadata, which only this package's savers have."""
         if not (saver := self._ours):

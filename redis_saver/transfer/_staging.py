@@ -32,7 +32,7 @@ from redis_saver.transfer._source import (
     parent_of,
 )
 
-_CACHE_BYTES = 128 << 20
+_CACHE_BYTES = 256 << 20
 _LOST = "its temporary copy expired or lost a write; run the migration again"
 
 
@@ -82,15 +82,17 @@ class Staging(ThreadCopy):
 
     def check_nothing_lost(self, *, has_metadata: bool) -> Op[None]:
         """Prove that a snapshot taken before this call has all that was stored and checked."""
-        [reply] = yield from reading.info(self._reader, self.thread, with_metadata=True)
-        if (
-            not reply.thread
-            or int(reply.version.rpartition(".")[2]) < self._revision
-            # The stand-ins are back.
-            or reply.thread["checkpoints"] > self._checkpoints
-            or (has_metadata and not reply.metadata)
-        ):
+        reply = yield from self._confirmed()
+        has_stand_ins = reply.thread and reply.thread["checkpoints"] > self._checkpoints
+        if has_stand_ins or (has_metadata and not reply.metadata):
             raise NotCopiedError(_LOST)
+
+    def _confirmed(self) -> Op[reading.Info]:
+        """Describe the copy, unless Redis has lost a write that it had acknowledged."""
+        [reply] = yield from reading.info(self._reader, self.thread, with_metadata=True)
+        if int(reply.version.rpartition(".")[2]) < self._revision:
+            raise NotCopiedError(_LOST)
+        return reply
 
     def discard(self) -> Op[None]:
         try:
@@ -125,7 +127,11 @@ class Staging(ThreadCopy):
         writer, updates = self._writer(), (yield from self._source.updated_by(saved))
         discards = yield from self._discarded_by(saved)
         put = partial(write.put, updates=updates, discards=discards)
-        yield from put(writer, self._serializer, config, checkpoint, metadata, new_versions)
+        try:
+            yield from put(writer, self._serializer, config, checkpoint, metadata, new_versions)
+        except ValueError:
+            yield from self._confirmed()  # A transcript cannot go on from entries that were lost.
+            raise
         self._note_revision(writer)
 
     def _discarded_by(self, saved: CheckpointTuple) -> Op[list[str]]:

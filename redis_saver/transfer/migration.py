@@ -118,6 +118,7 @@ def _migrate(
             result._add(name, outcome)
         if reason := result.conflicts.get(name) or result.failed.get(name):
             logger.warning("Thread %r was not migrated: %s", name, reason)
+        reader.forget()
         progress(name)
     if ids is None:
         gone = yield from writer.untouched(set(map(str, last_active)))

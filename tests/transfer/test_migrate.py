@@ -1,5 +1,6 @@
 import dataclasses
 import enum
+import gc
 import itertools
 import math
 import os
@@ -18,7 +19,9 @@ from langgraph.types import Command, interrupt
 from pydantic import BaseModel
 
 from redis_saver import MigrationResult, RedisSaver, RedisSaverError, amigrate, migrate
+from redis_saver._format.pieces import Piece
 from redis_saver._scripts import writing
+from redis_saver._threads import write
 from redis_saver.transfer._source import Source
 from tests.support.audit import audit
 from tests.support.graphs import (
@@ -67,6 +70,37 @@ async def test_a_long_thread_is_not_fetched_anew_for_each_checkpoint(
     proxy.reset_counts()
     assert (await api.migrate(source, target)).ok
     assert proxy.bytes_received < 10 * target.thread_info("t").bytes
+
+
+def test_a_finished_thread_stays_in_no_cache(blocking_saver, server, prefix):
+    def pieces():
+        gc.collect()
+        return sum(type(each) is Piece for each in gc.get_objects())
+
+    for thread_id in "abc":
+        talk(blocking_saver, thread_id)
+    counts = []
+    with RedisSaver(server.url, prefix=f"{prefix}:other") as target:
+        assert migrate(blocking_saver, target, progress=lambda _: counts.append(pieces())).ok
+    assert counts[-1] <= counts[0]
+
+
+@pytest.mark.parametrize("kind", CHANNEL_KINDS)
+@pytest.mark.parametrize("put_number", [2, 3, 5])
+def test_a_temporary_copy_that_vanishes_fails_only_its_thread(
+    source, blocking_saver, client, prefix, monkeypatch, kind, put_number
+):
+    put, numbers = write.put, itertools.count()
+
+    def lose_then_put(*args, **options):
+        if next(numbers) == put_number:
+            client.delete(*client.keys(f"{prefix}:staging:*"))
+        return put(*args, **options)
+
+    talk(source, "t", "a", "b", "c", kind=kind)
+    monkeypatch.setattr(write, "put", lose_then_put)
+    assert "t" in migrate(source, blocking_saver).failed
+    assert migrate(source, blocking_saver).copied == 1
 
 
 async def test_a_rerun_brings_growth_and_spares_the_targets_own_turns(source, saver, api):
