@@ -20,7 +20,7 @@ from redis_saver._telemetry import logger
 from redis_saver._threads import delta, finding, read, retention, task_writes, transcripts, write
 from redis_saver._threads.snapshots import SCRATCH_MS
 from redis_saver._threads.writer import Writer
-from redis_saver.errors import StorageUnavailableError
+from redis_saver.errors import ConflictError, StorageUnavailableError
 from redis_saver.transfer._compare import same
 from redis_saver.transfer._copying import Histories, Parents, ThreadCopy
 from redis_saver.transfer._source import (
@@ -68,6 +68,13 @@ class Staging(ThreadCopy):
         """What Redis has acknowledged. A restart or a failover can take some of it back."""
 
     def fill(self, parents: Parents, head: Location) -> Op[None]:
+        try:
+            yield from self._fill(parents, head)
+        except (ValueError, ConflictError):
+            yield from self._confirmed()  # A lost write is the cause to name, if there was one.
+            raise
+
+    def _fill(self, parents: Parents, head: Location) -> Op[None]:
         yield from super().fill(parents, head)
         # Stored first, they are the oldest, and trimming leaves of them what the source has.
         for ns in {location.ns for location in self._stand_ins}:
@@ -127,11 +134,7 @@ class Staging(ThreadCopy):
         writer, updates = self._writer(), (yield from self._source.updated_by(saved))
         discards = yield from self._discarded_by(saved)
         put = partial(write.put, updates=updates, discards=discards)
-        try:
-            yield from put(writer, self._serializer, config, checkpoint, metadata, new_versions)
-        except ValueError:
-            yield from self._confirmed()  # A transcript cannot go on from entries that were lost.
-            raise
+        yield from put(writer, self._serializer, config, checkpoint, metadata, new_versions)
         self._note_revision(writer)
 
     def _discarded_by(self, saved: CheckpointTuple) -> Op[list[str]]:
