@@ -241,8 +241,8 @@ async def _send(connection: Any, data: bytes) -> None:
 
 async def _send_in_slices(connection: Any, data: bytes, talk: _Talk) -> None:
     with contextlib.suppress(exceptions.RedisError):  # The read fails too, and reports it.
-        for talk.sent in range(0, len(data), wire.SLICE):
-            await _send(connection, data[talk.sent : talk.sent + wire.SLICE])
+        for talk.sent, part in enumerate(wire.slices_of(data)):
+            await _send(connection, part)
             # The loop needs two rounds to read a refusal, which a failed send would discard.
             await asyncio.sleep(0)
             await asyncio.sleep(0)

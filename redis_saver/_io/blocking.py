@@ -173,8 +173,8 @@ class _Style:
         if grace:
             # A server that refuses the size says so, and hangs up. redis-py would lose its words.
             with contextlib.suppress(ConnectionError):
-                for start in range(0, len(data), wire.SLICE):
-                    sock.sendall(data[start : start + wire.SLICE])
+                for part in wire.slices_of(data):
+                    sock.sendall(part)
         else:
             connection.send_packed_command([data], check_health=False)
         for _ in range(count):

@@ -5,7 +5,7 @@ a script ends its reply with its call's nonce. An error or a plain command's rep
 counts only once a later reply has come in its right place.
 """
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
 from redis import exceptions
@@ -22,7 +22,8 @@ NO_LIMIT = 2**31
 NONCE_BYTES = 8
 LARGE = 32 * 1024
 """The size from which a request or a reply keeps out of the small calls' way."""
-SLICE = 64 * 1024
+SLICE = 60 * 1024
+"""It fits one segment on loopback."""
 # Buffers and proxies take in part of a request at once, and pass it on out of our sight.
 _HIDDEN_BYTES = 1024 * 1024
 _SLOWEST_BYTES_A_SECOND = 128 * 1024
@@ -162,6 +163,15 @@ def timeout_of(connection: Any) -> float:
 def grace_for(data: bytes) -> float:
     """Return how much longer than the timeout the silence after this request may be."""
     return min(len(data), _HIDDEN_BYTES) / _SLOWEST_BYTES_A_SECOND if len(data) > LARGE else 0.0
+
+
+def slices_of(data: bytes) -> Iterator[bytes]:
+    """Cut a large request from its end, so that the short commands there travel together.
+
+    Valkey can leave a command unanswered whose last bytes arrive while a WAIT before it blocks.
+    """
+    for end in range(len(data) % SLICE or SLICE, len(data) + 1, SLICE):
+        yield data[max(0, end - SLICE) : end]
 
 
 def explain_redirect(reply: Any) -> Any:
