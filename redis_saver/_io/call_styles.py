@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Coroutine
+from types import MethodType
 from typing import Any, get_args
 
 from redis_saver._io.drivers import Driver
@@ -44,3 +45,8 @@ def twins(
         vars(twin)["__signature__"] = signature.replace(return_annotation=result)
     operation.__qualname__ = blocking.__qualname__  # The error for a wrong argument shows it.
     return blocking, awaiting
+
+
+def is_twin(method: object) -> bool:
+    """Tell a method that `twins` made from one that overrides or wraps it."""
+    return type(method) is MethodType and getattr(method.__func__, "__globals__", None) is globals()

@@ -6,8 +6,9 @@ Only this file looks at the call stack. Only it, settling.py and tool_nodes.py c
 import sys
 import weakref
 from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
 from functools import partial
-from types import FrameType, MethodType
+from types import FrameType, MethodType, SimpleNamespace
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
@@ -17,7 +18,7 @@ from langgraph.errors import GraphInterrupt, ParentCommand
 from langgraph.pregel import Pregel
 from langgraph.types import Command
 
-from redis_saver._langgraph.private import RESUMING, PregelLoop
+from redis_saver._langgraph.private import RESUMING, PregelLoop, SyncPregelLoop
 
 _JOINS = (NamedBarrierValue, NamedBarrierValueAfterFinish)
 _READING_METHODS = frozenset({"__enter__", "__aenter__", "bulk_update_state", "abulk_update_state"})
@@ -104,6 +105,37 @@ def collect_answers(loop: PregelLoop, found: dict[str, tuple[RunnableConfig, Any
     loop.stack.push(collect)  # type: ignore[attr-defined]
 
 
+def at_exit(loop: PregelLoop, function: Callable[[], object]) -> None:
+    """Call a function once a loop that is making its first read has ended, with all its tasks."""
+    loop.stack.callback(function)  # type: ignore[attr-defined]
+
+
+def route_commits(loop: PregelLoop, make_queue: Callable[[Executor], Any]) -> None:
+    """Hand a blocking loop's checkpoints and writes to a queue, which is given the loop's pool."""
+    # Under that limit, the queue could take the only thread and wait for a write that needs one.
+    if not isinstance(loop, SyncPregelLoop) or loop.config.get("max_concurrency"):
+        return
+    weak = weakref.proxy(loop)
+
+    def begin(first: Callable[..., Any], **kwargs: Any) -> Any:
+        background = weak.submit.__self__
+        pool = background.executor
+        queue = make_queue(pool)
+
+        def submit(run: Any, function: Any, *args: Any, **options: Any) -> Any:
+            if function == weak.checkpointer_put_writes:
+                return queue.put_writes(run, function, *args)
+            if function == getattr(weak, _OWN_METHOD):
+                return queue.put(run, function, *args)
+            return pool.submit(run, function, *args, **options)
+
+        if isinstance(pool, Executor):  # A wrapper that reads twice brings a loop here twice.
+            background.executor = SimpleNamespace(submit=submit)
+        return first(**kwargs)
+
+    wrap(loop, "_first", begin)
+
+
 def free_at_exit(loop: PregelLoop) -> None:
     """Have a loop and its state freed as soon as its call is over.
 
@@ -117,7 +149,7 @@ def free_at_exit(loop: PregelLoop) -> None:
         if isinstance(method, MethodType) and method.__self__ is loop:
             setattr(loop, _OWN_METHOD, partial(method.__func__, weakref.proxy(loop)))
 
-    loop.stack.callback(loosen)  # type: ignore[attr-defined]
+    at_exit(loop, loosen)
 
 
 def pause_at_once(loop: PregelLoop) -> None:

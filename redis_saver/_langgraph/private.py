@@ -17,7 +17,7 @@ try:
     from langgraph.checkpoint.serde.jsonplus import _option as MSGPACK_OPTIONS
     from langgraph.checkpoint.serde.types import _DeltaSnapshot as DeltaSnapshot
     from langgraph.pregel._algo import _xxhash_str as hash_task_id
-    from langgraph.pregel._loop import PregelLoop
+    from langgraph.pregel._loop import PregelLoop, SyncPregelLoop
 except ImportError as error:
     # Guessing would let a run pass for a direct call, whose writes are not checked.
     raise ImportError(

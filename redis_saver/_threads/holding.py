@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from redis_saver._format.pieces import Piece
-from redis_saver._io.effects import Op, Pause, Signal
+from redis_saver._io.effects import Emit, Op, Pause, Signal
 from redis_saver._io.loops import running_loop
 from redis_saver._scripts.writing import TaskWrites
 from redis_saver.errors import StorageUnavailableError
@@ -20,9 +20,14 @@ _LOOK_SECONDS, _QUIET_LOOKS, _MOST_LOOKS = 0.004, 2, 12
 # A commit that is slow shows a busy loop or a slow link, where frequent looks only cost CPU.
 _LOOK_OVER_COMMIT, _LONGEST_LOOK = 8, 0.25
 _MOST_BATCHES = 63
-# A blocking call waits in LangGraph's default `ThreadPoolExecutor`, and leaves a thread to send.
+# Outside a queue, a blocking call waits in LangGraph's pool, and must leave a thread to send.
 _MOST_BLOCKING_BATCHES = min(32, (getattr(os, "process_cpu_count", os.cpu_count)() or 1) + 4) - 1
 _MOST_BYTES = 256 * 1024
+
+
+def quiet_seconds() -> float:
+    """Return how long writes are held while nothing is being committed."""
+    return _QUIET_LOOKS * _LOOK_SECONDS
 
 
 @dataclass(slots=True, eq=False)
@@ -51,21 +56,20 @@ class Hold:
         self._sent_at: float | None = None
         """When the last commit began, while that is in flight."""
 
-    def wait(self, batch: Batch) -> Op[bool]:
-        """Return whether another call has stored the batch. If not, the caller must."""
+    def wait(self, batch: Batch, *, is_queued: bool) -> Op[bool]:
+        """Return whether another call has stored the batch. If not, the caller must.
+
+        A call that `is_queued` gives way to its queue, which says when the wait is over.
+        """
         waiting = self._waiting.setdefault(batch.task["key"], [])
-        if waiting and not _has_room(waiting, batch):
+        if waiting and not _has_room(waiting, batch, is_queued):
             return False
         waiting.append(batch)
         try:
-            looks = quiet = 0
-            while batch in waiting and quiet < _QUIET_LOOKS and looks < _MOST_LOOKS:
-                commits, sent_at = self._commits, self._sent_at
-                patience = _LOOK_OVER_COMMIT * (time.monotonic() - sent_at) if sent_at else 0
-                yield Pause(max(_LOOK_SECONDS, min(patience, _LONGEST_LOOK)), batch.signal)
-                # A graph can be some steps ahead of its checkpoints, which are stored in turn.
-                is_quiet = not sent_at and commits == self._commits
-                looks, quiet = looks + 1, quiet + 1 if is_quiet else 0
+            if is_queued:
+                yield Emit(())
+            else:
+                yield from self._look_for_a_commit(batch, waiting)
         finally:
             if batch in waiting and _remove(waiting, batch):
                 batch.settle(False)
@@ -74,6 +78,16 @@ class Hold:
         if isinstance(batch.outcome, StorageUnavailableError):
             raise batch.outcome
         return batch.outcome
+
+    def _look_for_a_commit(self, batch: Batch, waiting: list[Batch]) -> Op[None]:
+        looks = quiet = 0
+        while batch in waiting and quiet < _QUIET_LOOKS and looks < _MOST_LOOKS:
+            commits, sent_at = self._commits, self._sent_at
+            patience = _LOOK_OVER_COMMIT * (time.monotonic() - sent_at) if sent_at else 0
+            yield Pause(max(_LOOK_SECONDS, min(patience, _LONGEST_LOOK)), batch.signal)
+            # A graph can be some steps ahead of its checkpoints, which are stored in turn.
+            is_quiet = not sent_at and commits == self._commits
+            looks, quiet = looks + 1, quiet + 1 if is_quiet else 0
 
     def take(self, key: str | None) -> list[Batch]:
         """Take the batches that wait at a checkpoint, for a commit. `settle` must follow."""
@@ -88,8 +102,8 @@ class Hold:
             batch.settle(outcome)
 
 
-def _has_room(waiting: list[Batch], batch: Batch) -> bool:
-    most = _MOST_BATCHES if running_loop() else _MOST_BLOCKING_BATCHES
+def _has_room(waiting: list[Batch], batch: Batch, is_queued: bool) -> bool:
+    most = _MOST_BATCHES if is_queued or running_loop() else _MOST_BLOCKING_BATCHES
     return len(waiting) < most and sum([each.size for each in waiting], batch.size) <= _MOST_BYTES
 
 

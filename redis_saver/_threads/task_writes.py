@@ -5,13 +5,14 @@ from functools import partial
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
+from langgraph.channels.delta import DeltaChannel
 from langgraph.checkpoint.base import WRITES_IDX_MAP
 
 from redis_saver._format import keys
 from redis_saver._format.records import pack_writes
 from redis_saver._format.serializer import Serializer
 from redis_saver._format.values import Values
-from redis_saver._io.effects import Op
+from redis_saver._io.effects import Emit, Op
 from redis_saver._langgraph import steps
 from redis_saver._langgraph.configs import configurable, namespace_of
 from redis_saver._scripts import writing
@@ -30,24 +31,33 @@ def put_writes(
     writes: Sequence[tuple[str, Any]],
     task_id: str,
     task_path: str,
+    *,
+    for_queue: bool = False,
 ) -> Op[None]:
-    """Store a task's writes at the checkpoint that `config` names."""
+    """Store a task's writes at the checkpoint that `config` names.
+
+    `for_queue` stops once they are serialised, to emit whether they may wait in a `CommitQueue`.
+    """
     settings = configurable(config)
     checkpoint_id = settings.get("checkpoint_id")
     if not checkpoint_id:
         raise ValueError("put_writes needs the checkpoint_id that the writes belong to.")
-    if writes:
-        values = Values(serializer, writer.cached)
-        ns = namespace_of(settings)
-        writer.note_run_id(config.get("metadata") or {}, settings)
-        operation = _PutWrites(writer, ns, str(checkpoint_id), writes, task_id)
-        if ns and writer.turn and operation.asks:
-            root_id = (settings.get("checkpoint_map") or {}).get("")
-            operation.under = root_id and keys.checkpoint_key("", root_id)
-        # Under that limit, a call that waits can keep the one that it waits for from starting.
-        may_wait = writer.is_run and not config.get("max_concurrency")
-        write = operation.perform(values, task_path, may_wait=may_wait)
-        yield from writer.writing(ns, serializer.reader, write)
+    if not writes:
+        if for_queue:
+            yield Emit([False])
+        return
+    ns = namespace_of(settings)
+    writer.note_run_id(config.get("metadata") or {}, settings)
+    values = Values(serializer, writer.cached)
+    operation = _PutWrites(writer, values, ns, str(checkpoint_id), writes, task_id, task_path)
+    if ns and writer.turn and operation.asks:
+        root_id = (settings.get("checkpoint_map") or {}).get("")
+        operation.under = root_id and keys.checkpoint_key("", root_id)
+    # Under that limit, a call that waits can keep the one that it waits for from starting.
+    operation.may_wait = writer.is_run and not config.get("max_concurrency")
+    if for_queue:
+        yield Emit([operation.prepare_for_queue()])
+    yield from writer.writing(ns, serializer.reader, operation.perform())
 
 
 class _PutWrites:
@@ -56,36 +66,51 @@ class _PutWrites:
     def __init__(
         self,
         writer: Writer,
+        values: Values,
         ns: str,
         checkpoint_id: str,
         writes: Sequence[tuple[str, Any]],
         task_id: str,
+        task_path: str,
     ) -> None:
         self.writer, self.ns, self.checkpoint_id = writer, ns, checkpoint_id
-        self.writes, self.task_id = writes, task_id
+        self.values, self.writes, self.task_id, self.task_path = values, writes, task_id, task_path
         self.key = keys.checkpoint_key(ns, checkpoint_id)
         self.channels = [channel for channel, _ in writes]
         self.asks = steps.questions_asked(task_id, writes)
         self.under: str | None = None
+        self.may_wait = self._is_queued = False
+        self._prepared: Batch | Exception | None = None
         self.finishes = finishes = steps.finishes_task(task_id, self.channels)
         self.progress = None
         if progress := writer.progress:
             self.progress = progress.of_writes(self.key, task_id, self.channels, finishes=finishes)
 
-    def perform(self, values: Values, task_path: str, *, may_wait: bool) -> Op[None]:
-        batch = self._prepare(values, task_path)
-        if not (
-            may_wait and self._precedes_a_checkpoint() and (yield from self.writer.hold.wait(batch))
-        ):
-            yield from self._send(batch)
+    def prepare_for_queue(self) -> bool:
+        try:
+            self._prepared = self._prepare()
+        except Exception as error:
+            # Raised in its turn, or it would keep the steps before it from being stored.
+            self._prepared = error
+        self._is_queued = self._precedes_a_checkpoint()
+        return self._is_queued
 
-    def _prepare(self, values: Values, task_path: str) -> Batch:
+    def perform(self) -> Op[None]:
+        writer, batch = self.writer, self._prepared or self._prepare()
+        if isinstance(batch, Exception):
+            raise batch
+        is_held = self._is_queued or self._precedes_a_checkpoint()
+        if not (is_held and (yield from writer.hold.wait(batch, is_queued=self._is_queued))):
+            yield from self._send(batch)
+        yield from writer.withdraw_refused(self.key)
+
+    def _prepare(self) -> Batch:
         writer = self.writer
         slots = [
             (
                 WRITES_IDX_MAP.get(channel, n),
                 channel,
-                store_write(writer, values, self.ns, channel, v),
+                store_write(writer, self.values, self.ns, channel, v),
             )
             for n, (channel, v) in enumerate(self.writes)
         ]
@@ -101,16 +126,17 @@ class _PutWrites:
             "finishes": self.finishes,
             "superseded": False,
         }
-        body = pack_writes(self.task_id, task_path, slots)
+        body = pack_writes(self.task_id, self.task_path, slots)
         return Batch(task, body, pieces, len(body) + sum([piece.size for piece in pieces]))
 
     def _precedes_a_checkpoint(self) -> bool:
         """Tell whether these are a node's ordinary writes, which LangGraph does not wait for."""
         is_answer = self.progress and self.progress.get("answered")
-        is_awaited = not self.writer.delta_channels.isdisjoint(self.channels)
+        specs = self.writer.specs.get(self.ns, {})
+        is_awaited = any(isinstance(specs.get(name), DeltaChannel) for name in self.channels)
         is_late = self.key in self.writer.continued
         is_plain = steps.ends_a_node(self.task_id, self.channels)
-        return is_plain and not (is_answer or is_awaited or is_late)
+        return self.may_wait and is_plain and not (is_answer or is_awaited or is_late)
 
     def _send(self, batch: Batch) -> Op[None]:
         writer, asks, ns = self.writer, self.asks, keys.namespace_key(self.ns)

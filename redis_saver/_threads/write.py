@@ -24,7 +24,7 @@ from redis_saver._format.records import (
 )
 from redis_saver._format.serializer import Serializer
 from redis_saver._format.values import Kind, Value, Values
-from redis_saver._io.effects import Op, Pause
+from redis_saver._io.effects import Op
 from redis_saver._langgraph import private, steps
 from redis_saver._langgraph.configs import config_of, configurable, namespace_of
 from redis_saver._langgraph.credentials import without_credentials
@@ -79,7 +79,7 @@ def put(
     try:
         yield from writer.writing(operation.ns, serializer.reader, operation.perform())
     except LimitExceededError:
-        yield from operation.withdraw_refused()
+        yield from writer.withdraw_refused(operation.parent_key)
         raise
     return config_of(writer.thread.id, operation.ns, checkpoint["id"])
 
@@ -107,7 +107,6 @@ class _Put:
         self.discards: Collection[str] = ()
         self._unchanged: set[str] = set()
         """The channels that are at their parent's version."""
-        self._refused_channel: str | None = None
 
     def perform(self) -> Op[None]:
         writer = self.writer
@@ -131,24 +130,11 @@ class _Put:
             writer.transcripts.clear()
         raise refusal("conflict", writer.thread.id)
 
-    def withdraw_refused(self) -> Op[None]:
-        """Take back the writes that made a value too large, or `get_state` would show them."""
-        writer, channel = self.writer, self._refused_channel
-        if channel and self.parent_key:
-            while writer.in_flight:
-                yield Pause(0.001)
-            yield from writing.withdraw(
-                writer.session,
-                writer.thread,
-                writer=writer.id,
-                key=self.parent_key,
-                tag=keys.channel_tag(channel),
-            )
-
     def _check_size(self, channel: str, size: int, size_before: int) -> None:
         """Refuse a value that grows past the limit. One that is past it can always shrink."""
         if size > max(size_before, self.writer.session.options.max_value_size):
-            self._refused_channel = channel
+            if self.parent_key:
+                self.writer.refused[self.parent_key] = channel
             raise too_large(self.writer, f"the value of channel {channel!r}", size)
 
     def _predecessor(self) -> Op[Manifest | None]:

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from redis_saver._format.cache import ThreadCache
-from redis_saver._format.keys import Thread, random_id, run_tag
+from redis_saver._format.keys import Thread, channel_tag, random_id, run_tag
 from redis_saver._format.pieces import Piece, walk
 from redis_saver._format.records import Manifest
 from redis_saver._io.effects import Op, T
@@ -19,7 +19,7 @@ from redis_saver._scripts.lock import Deletes, Keyed
 from redis_saver._scripts.reading import Read
 from redis_saver._scripts.refusals import refusal
 from redis_saver._scripts.session import Session
-from redis_saver._scripts.writing import Checks, Pieces, Write, Written, set_ttl
+from redis_saver._scripts.writing import Checks, Pieces, Write, Written, set_ttl, withdraw
 from redis_saver._telemetry import Audit, logger
 from redis_saver._threads import health
 from redis_saver._threads.delta_sizes import DeltaSize
@@ -100,13 +100,16 @@ class Writer:
         """Checkpoints for which it has sent a child."""
         self.manifests: dict[str, Manifest] = {}
         self.transcripts: dict[str, KnownTranscript] = {}
-        self.delta_channels: set[str] = set()
         self.specs: dict[str, Mapping[str, Any]] = {}
         """The channels of the graph in each namespace."""
         self.delta_sizes: dict[tuple[str, str], DeltaSize] = {}
         """By namespace and channel."""
         self.hold = Hold()
         self.in_flight = 0
+        self.refused: dict[str, str] = {}
+        """By checkpoint, the channel whose writes there made the next one too large."""
+        self.has_exited = False
+        """Its run's loop has ended, and so have all its writes."""
         self.asked: dict[str, int] = {}
         """The questions that it has stored, each with its revision. 0 while it is being sent."""
         self.is_at_end: bool | None = None
@@ -158,7 +161,6 @@ class Writer:
         self, key: str, manifest: Manifest, ns: str, values: Mapping[str, Any]
     ) -> None:
         self.manifests[key] = manifest
-        self.delta_channels.update(manifest.chains)
         for channel in manifest.chains.keys() & values.keys() & manifest.values.keys():
             self.delta_sizes[ns, channel] = DeltaSize(
                 values[channel], (), manifest.values[channel].size
@@ -300,6 +302,15 @@ class Writer:
             for piece in walk(freed):
                 piece.stored = not piece.payload
         raise refusal("pruned", self.thread.id)
+
+    def withdraw_refused(self, key: str | None) -> Op[None]:
+        """Take back the writes that made a value too large, or `get_state` would show them.
+
+        The refused checkpoint does this, and so do the writes that are stored after it.
+        """
+        if key and (channel := self.refused.get(key)):
+            tag = channel_tag(channel)
+            yield from withdraw(self.session, self.thread, writer=self.id, key=key, tag=tag)
 
     def refusal(self, reply: Written) -> RedisSaverError:
         if reply.status == "stopped" and self.lease:

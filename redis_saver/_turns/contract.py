@@ -1,6 +1,7 @@
 """The calls of LangGraph's contract that belong to a writer, each taken to the right one."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from langchain_core.runnables import RunnableConfig
@@ -25,6 +26,7 @@ from redis_saver._scripts.session import Session
 from redis_saver._threads import listing, read, task_writes, whole_state, write
 from redis_saver._threads.writer import Writer
 from redis_saver._turns import auditing, plain
+from redis_saver._turns.commit_queue import CommitQueue
 from redis_saver._turns.turn import Turn
 
 
@@ -92,14 +94,22 @@ class Contract(NamedTuple):
         return write.put(writer, self.serializer, config, checkpoint, metadata, new_versions)
 
     def put_writes(
-        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, path: str
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        path: str = "",
+        *,
+        for_queue: bool = False,
     ) -> Op[None]:
         writer = self._of_write(config)
         if progress := writer.progress:
             checkpoint_id = str(configurable(config).get("checkpoint_id"))
             writes = () if progress.is_as_read(checkpoint_id, task_id, writes) else writes
             progress.note_answers(task_id, writes)
-        return task_writes.put_writes(writer, self.serializer, config, writes, task_id, path)
+        return task_writes.put_writes(
+            writer, self.serializer, config, writes, task_id, path, for_queue=for_queue
+        )
 
     def delta_history(
         self, config: RunnableConfig, channels: Sequence[str]
@@ -139,12 +149,15 @@ class Contract(NamedTuple):
 def _starting_loop(writer: Writer, config: RunnableConfig | None) -> PregelLoop | None:
     """Tell the writer about the graph that reads. Return its loop, if this is the first read."""
     reader, ns = loops.calling_reader(), namespace_of(configurable(config))
+    if isinstance(reader, PregelLoop) and not writer.specs:
+        loops.at_exit(reader, partial(setattr, writer, "has_exited", True))
     if reader:
         writer.specs[ns] = loops.specs_of(reader)
     if not (isinstance(reader, PregelLoop) and config is reader.checkpoint_config):
         return None
     loops.watch_steps(reader, ns, writer.turn.pausing if writer.turn else set())
     loops.free_at_exit(reader)
+    loops.route_commits(reader, partial(CommitQueue, driver=writer.session.driver))
     return reader
 
 

@@ -11,7 +11,6 @@ tests/concurrency/test_version_check.py pins each of them:
 """
 
 import contextvars
-import threading
 import time
 import weakref
 from collections.abc import Mapping
@@ -44,8 +43,6 @@ class _Run:
     writer: Writer
     runtime_id: int
     is_blocking: bool
-    worker: threading.Thread | None = None
-    """The thread of its last write. Those of a blocking run end with it."""
 
 
 class _Step:
@@ -166,8 +163,7 @@ def _let_settle(earlier: _Run | None, *, blocking: bool) -> Op[None]:
     writer, quiet, deadline = earlier.writer, 0, time.monotonic() + _LONGEST_SETTLING
     looks = _QUIET_LOOKS_AT_THREADS if blocking else _QUIET_LOOKS
     while quiet < looks and time.monotonic() < deadline:
-        has_exited = earlier.worker and not earlier.worker.is_alive()
-        if writer.is_at_end or writer.failure or has_exited:
+        if writer.is_at_end or writer.failure or writer.has_exited:
             return
         quiet = 0 if writer.in_flight else quiet + 1
         if quiet and writer.asked:
@@ -235,9 +231,6 @@ def writer_of_write(
                 "all of `configurable`, also to get_tuple. Otherwise, upgrade redis-saver.",
                 thread.id,
             )
-        run = _run_of(settings, (id(session), thread.id))
-        if run and not configs.namespace_of(settings):
-            run.worker = threading.current_thread()
         return writer
     last = _update.get()
     if last and not last.has_returned and _is_for(last.writer(), session, thread):

@@ -204,12 +204,12 @@ def test_a_rare_case_gives_what_in_memory_saver_gives(site, name):
 def test_a_lost_worker_may_store_the_checkpoint_after_a_resumed_step_first(site, monkeypatch):
     put_writes, attempts = task_writes.put_writes, []
 
-    def lose_first_result(writer, serializer, config, writes, *task):
+    def lose_first_result(writer, serializer, config, writes, *task, **options):
         """The lost worker's checkpoint overtakes the result of the node that had asked."""
         if {"__resume__", "log"} <= {channel for channel, _ in writes}:
             attempts.append(writes)
             writes = () if len(attempts) == 1 else writes
-        return put_writes(writer, serializer, config, writes, *task)
+        return put_writes(writer, serializer, config, writes, *task, **options)
 
     monkeypatch.setattr(task_writes, "put_writes", lose_first_result)
     program = Program(chain(Node("a", (ASK,)), Node("b"), Node("c")))

@@ -1,0 +1,155 @@
+"""A blocking run stores its steps from one thread."""
+
+import asyncio
+import operator
+import threading
+from typing import Annotated, TypedDict
+
+import pytest
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.graph import START, StateGraph
+from langgraph.types import Send
+
+from redis_saver import LimitExceededError, RedisSaver
+from redis_saver._threads import holding
+from tests.support.audit import audit
+from tests.support.graphs import ask, chain, config, reply, say, texts
+from tests.support.styles import in_thread
+from tests.support.waiting import await_for, wait_for
+
+from .helpers import runs_script
+
+
+def aside(graph, *args, **kwargs):
+    """Start a run, which fails rather than hang."""
+    run = in_thread(graph.invoke, *args, **kwargs)
+    return asyncio.ensure_future(asyncio.wait_for(run, 15))
+
+
+@pytest.fixture
+def slow_saver(proxy, make_saver):
+    """A saver whose scripts are loaded, so that the proxy can hold up a given one."""
+    saver = make_saver(proxy.url)
+    chain(saver, reply, ask).invoke(say("loads the scripts"), config("other"))
+    return saver
+
+
+def pool_threads():
+    return {each for each in threading.enumerate() if each.name.startswith("ThreadPoolExecutor")}
+
+
+async def test_a_run_that_is_ahead_of_redis_needs_one_thread_and_waits_at_its_end(
+    slow_saver, proxy, client
+):
+    before, first, seen = pool_threads(), proxy.hold_request(runs_script("put")), []
+
+    def begin(state):
+        wait_for(first.triggered.is_set)
+
+    def count(state):
+        seen.append(pool_threads() - before)
+
+    run = aside(chain(slow_saver, begin, *[reply] * 5, count), say("hi"), config())
+    await await_for(lambda: seen)
+    # LangGraph's second checkpoint can come just as the first thread begins.
+    assert len(seen[0]) <= 2
+    assert not run.done()
+    first.release()
+    assert len(texts(await run)) == 6
+    assert slow_saver.thread_info("t").version.endswith(".9")
+    audit(client, slow_saver, "t")
+
+
+def test_a_result_is_stored_as_its_node_returned_it(blocking_saver):
+    def redact(state):
+        state["messages"][-1].content = "redacted"
+
+    graph = chain(blocking_saver, reply, redact)
+    graph.invoke(say("hi"), config())
+    (step,) = [each for each in graph.get_state_history(config()) if each.next == ("n0",)]
+    assert texts(step.tasks[0].result) == ["re:hi"]
+
+
+async def test_a_result_that_cannot_be_stored_costs_no_earlier_step(slow_saver, proxy):
+    first, has_gone_on = proxy.hold_request(runs_script("put")), threading.Event()
+    nodes = reply, lambda _: {"note": threading.Lock()}, lambda _: has_gone_on.set()
+    run = aside(graph := chain(slow_saver, *nodes), say("hi"), config())
+    await await_for(has_gone_on.is_set)
+    first.release()
+    with pytest.raises(TypeError, match="'note'"):
+        await run
+    state = graph.get_state(config())
+    assert (texts(state), state.next) == (["hi", "re:hi"], ("n1",))
+
+
+def test_an_error_in_the_queue_fails_the_run(blocking_saver, monkeypatch):
+    monkeypatch.setattr(blocking_saver, "put", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        chain(blocking_saver).invoke(say("hi"), config())
+
+
+@pytest.mark.parametrize("limit", [None, 1])
+async def test_a_checkpoint_can_wait_for_the_first_writes_to_a_delta_channel(
+    slow_saver, proxy, limit
+):
+    first, has_gone_on = proxy.hold_request(runs_script("put")), threading.Event()
+    graph = chain(slow_saver, reply, lambda _: has_gone_on.set(), kind="delta")
+    run = aside(graph, say("hi"), {**config(), "max_concurrency": limit})
+    await await_for(has_gone_on.is_set)
+    first.release()
+    assert texts(await run) == texts(graph.get_state(config())) == ["hi", "re:hi"]
+
+
+class Results(TypedDict):
+    results: Annotated[list, operator.add]
+
+
+def fanning_out(saver, results):
+    builder = StateGraph(Results).add_node("work", lambda n: {"results": [results[n]]})
+    builder.add_conditional_edges(START, lambda _: [Send("work", n) for n in range(len(results))])
+    return builder.compile(saver)
+
+
+def test_parallel_tasks_share_commits_beyond_the_size_of_the_pool(blocking_saver, monkeypatch):
+    monkeypatch.setattr(holding, "_LOOK_SECONDS", 25)
+    graph = fanning_out(blocking_saver, range(150))
+    graph.invoke({"results": []}, config())
+    assert blocking_saver.thread_info("t").version.endswith(".5")
+    (step,) = [each for each in graph.get_state_history(config()) if "work" in each.next]
+    assert [task.result for task in step.tasks] == [{"results": [n]} for n in range(150)]
+
+
+async def test_held_writes_that_make_a_value_too_large_are_taken_back(make_saver, monkeypatch):
+    monkeypatch.setattr(holding, "_LOOK_SECONDS", 25)
+    graph = fanning_out(
+        make_saver(max_value_size=5000), [bytes(2000) + b"%d" % n for n in range(3)]
+    )
+    with pytest.raises(LimitExceededError):
+        await aside(graph, {"results": []}, config())
+    assert graph.get_state(config()).values == {"results": []}
+
+
+def test_a_subclass_sees_every_write(server, prefix):
+    channels = []
+
+    class Watched(RedisSaver):
+        def put_writes(self, config, writes, *args):
+            super().put_writes(config, writes, *args)
+            channels.extend(channel for channel, _ in writes)
+
+    with Watched.from_conn_string(server.url, prefix=prefix) as saver:
+        chain(saver, reply, reply).invoke(say("hi"), config())
+    assert channels.count("messages") == 3
+
+
+def test_a_serializer_that_may_call_a_service_does_not_hold_up_the_graph(make_saver):
+    callers = set()
+
+    class Remote(JsonPlusSerializer):
+        def dumps_typed(self, obj):
+            callers.add(threading.current_thread())
+            return super().dumps_typed(obj)
+
+    chain(make_saver(serde=Remote())).invoke(say("hi"), config())
+    assert callers
+    assert threading.current_thread() not in callers
