@@ -16,7 +16,7 @@ from redis_saver._runs.graphs import NamedGraph
 from redis_saver._runs.marking import Marker
 from redis_saver._runs.serializing import serialize
 from redis_saver._runs.states import Differences, chain_of
-from redis_saver._runs.tokens import TokenPacker
+from redis_saver._runs.tokens import TokenPacker, without_repeated_heads
 from redis_saver._scripts import runs
 from redis_saver._turns.stream_driver import StreamDriver
 from redis_saver.errors import LimitExceededError, RedisSaverError
@@ -45,6 +45,8 @@ class Recorder(StreamDriver):
         self._graph, self._own_metadata = graph, own_metadata
         self._marker = Marker(graph.saver._serializer, with_hidden=False)
         self._tokens = TokenPacker(self._marker, own_metadata)
+        self._head = b""
+        """That of the last token. A batch holds it once, however many tokens follow."""
         self._task = None if blocking else asyncio.current_task()
         self._sending, self._timing = threading.Lock(), threading.Lock()
         self._chaining = threading.Lock()
@@ -75,7 +77,9 @@ class Recorder(StreamDriver):
         self, mode: str, data: Any, ns: tuple[str, ...], questions: Collection[str]
     ) -> None:
         if mode == "messages" and (token := self._tokens.pack(data, ns)):
-            self._keep_event(mode, token, len(token[1]) + len(token[3]), questions)
+            earlier, self._head = self._head, token[3]
+            size = len(token[1]) + (0 if self._head is earlier else len(self._head))
+            self._keep_event(mode, token, size, questions)
         else:
             data = chunks.without_channels(mode, data, self._graph.untracked)
             self.add(
@@ -137,7 +141,7 @@ class Recorder(StreamDriver):
             while self._unread and self._is_ready():
                 events.append(self._unread.popleft().chunk)
         self._bytes_waiting = 0
-        return packing.pack(events) if events else b""
+        return packing.pack([*without_repeated_heads(events)]) if events else b""
 
     def _append(self, batch: bytes) -> Op[None]:
         lease = self._lease

@@ -1,10 +1,10 @@
 """A short way through `serde` for a model's tokens, which take it longer than they take the model.
 
 A token is stored as its message's plain fields, and a head that all tokens of that message share.
-Each token repeats the head, so that any batch can be read alone. Compression removes the copies.
+Each batch can be read alone. In it, a token leaves out the head if the event before it has that.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import ormsgpack
@@ -25,6 +25,13 @@ _BLANK = AIMessageChunk(content="")
 
 def is_token(event: Sequence[Any]) -> bool:
     return len(event) == 4
+
+
+def without_repeated_heads(events: Iterable[Sequence[Any]]) -> Iterator[Sequence[Any]]:
+    head = None
+    for event in events:
+        earlier, head = head, event[3] if is_token(event) else None
+        yield (event[0], event[1], "", b"") if head and head is earlier else event
 
 
 class TokenPacker:
@@ -55,15 +62,20 @@ class TokenReader:
     def __init__(self, serializer: Serializer) -> None:
         self._serializer = serializer
         self._heads: dict[bytes, Any] = {}
+        self._head: Any = None
 
     def read(self, event: Sequence[Any]) -> tuple[Any, Namespace]:
         """Return a token's chunk. Its message was valid in the worker, and is not checked again."""
-        if not (head := self._heads.get(event[3])):
-            if len(self._heads) >= _MOST_HEADS:
-                self._heads.clear()
-            head = self._heads[event[3]] = deserialize(self._serializer, event[2:])
-        (ns, blank, metadata), message = head, self._serializer.load(event)
+        if event[3]:
+            self._head = self._heads.get(event[3]) or self._read_head(event)
+        (ns, blank, metadata), message = self._head, self._serializer.load(event)
         if type(blank) is AIMessageChunk:
             # The worker's LangChain may have fewer fields.
             message = construct(AIMessageChunk, vars(blank) | message)
         return (message, dict(metadata)), tuple(ns)
+
+    def _read_head(self, event: Sequence[Any]) -> Any:
+        if len(self._heads) >= _MOST_HEADS:
+            self._heads.clear()
+        head = self._heads[event[3]] = deserialize(self._serializer, event[2:])
+        return head

@@ -16,7 +16,7 @@ from langgraph.graph import START, StateGraph
 from redis_saver import KeyRing, RunFailedError, Runner
 from redis_saver._format import packing
 from tests.runs.helpers import ids
-from tests.support.graphs import config, say, schema
+from tests.support.graphs import chain, config, say, schema
 
 CALL = {"name": "search", "id": "1", "index": 0}
 TOKENS = [
@@ -102,3 +102,17 @@ async def test_a_token_that_is_too_large_fails_its_run(make_saver):
         run = await runner.astart("chat", say("hi"), config(), stream_mode="messages")
         with pytest.raises(RunFailedError, match="a 'messages' event takes"):
             await runner.ajoin(*ids(run), timeout=10)
+
+
+async def test_a_batch_holds_a_head_once_and_a_reader_can_join_behind_it(saver, client):
+    async def speak(state):
+        await Model(tokens=[{"content": f"{n} "} for n in range(30)]).ainvoke("hi")
+
+    async with Runner({"chat": chain(saver, speak)}) as runner:
+        run = await runner.astart("chat", say("hi"), config(), stream_mode="messages")
+        events = [event async for event in runner.afollow(*ids(run))]
+        for seen, event in enumerate(events, 1):
+            assert [e async for e in runner.afollow(*ids(run), after=event.id)] == events[seen:]
+    assert [event.data[1]["langgraph_node"] for event in events[:30]] == ["n0"] * 30
+    batches = filter(None, client.hvals(saver._session.thread("t").run_keys.events))
+    assert max(repr(packing.unpack(batch)).count("langgraph_node") for batch in batches) == 1
