@@ -4,6 +4,7 @@ LangGraph stores a step in one call for each task and one for the checkpoint, an
 Redis almost as much as one for all. A held call is still answered only once Redis has its writes.
 """
 
+import enum
 import os
 import time
 from collections.abc import Sequence
@@ -23,6 +24,17 @@ _MOST_BATCHES = 63
 # Outside a queue, a blocking call waits in LangGraph's pool, and must leave a thread to send.
 _MOST_BLOCKING_BATCHES = min(32, (getattr(os, "process_cpu_count", os.cpu_count)() or 1) + 4) - 1
 _MOST_BYTES = 256 * 1024
+
+
+class Route(enum.Enum):
+    """Where the writes that a `CommitQueue` stores want to go on. They emit it, and stop."""
+
+    QUEUE = enum.auto()
+    """Behind the checkpoints that came before them."""
+    HOLD = enum.auto()
+    """After the next commit, which takes them along."""
+    POOL = enum.auto()
+    """In a thread of their own, if others would have to wait."""
 
 
 def quiet_seconds() -> float:
@@ -63,11 +75,13 @@ class Hold:
         """
         waiting = self._waiting.setdefault(batch.task["key"], [])
         if waiting and not _has_room(waiting, batch, is_queued):
+            if is_queued and batch.size > _MOST_BYTES // 4:
+                yield Emit([Route.POOL])
             return False
         waiting.append(batch)
         try:
             if is_queued:
-                yield Emit(())
+                yield Emit([Route.HOLD])
             else:
                 yield from self._look_for_a_commit(batch, waiting)
         finally:

@@ -17,7 +17,7 @@ from redis_saver._langgraph import steps
 from redis_saver._langgraph.configs import configurable, namespace_of
 from redis_saver._scripts import writing
 from redis_saver._threads import retention
-from redis_saver._threads.holding import Batch
+from redis_saver._threads.holding import Batch, Route
 from redis_saver._threads.storing import store_write, tagged
 from redis_saver._threads.writer import Writer
 
@@ -36,15 +36,13 @@ def put_writes(
 ) -> Op[None]:
     """Store a task's writes at the checkpoint that `config` names.
 
-    `for_queue` stops once they are serialised, to emit whether they may wait in a `CommitQueue`.
+    `for_queue` stops once they are serialised, and at each later `Route` of a `CommitQueue`.
     """
     settings = configurable(config)
     checkpoint_id = settings.get("checkpoint_id")
     if not checkpoint_id:
         raise ValueError("put_writes needs the checkpoint_id that the writes belong to.")
     if not writes:
-        if for_queue:
-            yield Emit([False])
         return
     ns = namespace_of(settings)
     writer.note_run_id(config.get("metadata") or {}, settings)
@@ -57,7 +55,7 @@ def put_writes(
     operation.may_wait = writer.is_run and not config.get("max_concurrency")
     if for_queue:
         yield Emit([operation.prepare_for_queue()])
-    yield from writer.writing(ns, serializer.reader, operation.perform())
+    yield from writer.writing(ns, serializer.reader, operation.perform(), operation.checkpoint_id)
 
 
 class _PutWrites:
@@ -86,23 +84,31 @@ class _PutWrites:
         if progress := writer.progress:
             self.progress = progress.of_writes(self.key, task_id, self.channels, finishes=finishes)
 
-    def prepare_for_queue(self) -> bool:
-        try:
-            self._prepared = self._prepare()
-        except Exception as error:
-            # Raised in its turn, or it would keep the steps before it from being stored.
-            self._prepared = error
-        self._is_queued = self._precedes_a_checkpoint()
-        return self._is_queued
+    def prepare_for_queue(self) -> Route:
+        self._prepared = self._prepare_or_fail()
+        # On langgraph 1.2, a checkpoint waits even for the delta writes that come after it.
+        self._is_queued = not self._is_awaited()
+        return Route.QUEUE if self._is_queued else Route.POOL
 
     def perform(self) -> Op[None]:
-        writer, batch = self.writer, self._prepared or self._prepare()
+        writer, batch = self.writer, self._prepared or self._prepare_or_fail()
         if isinstance(batch, Exception):
+            writer.note_gap(self.ns, self.checkpoint_id, batch)
             raise batch
-        is_held = self._is_queued or self._precedes_a_checkpoint()
-        if not (is_held and (yield from writer.hold.wait(batch, is_queued=self._is_queued))):
+        is_stored = False
+        if self._precedes_a_checkpoint():
+            is_stored = yield from writer.hold.wait(batch, is_queued=self._is_queued)
+        elif self._is_queued:
+            yield Emit([Route.POOL])
+        if not is_stored:
             yield from self._send(batch)
         yield from writer.withdraw_refused(self.key)
+
+    def _prepare_or_fail(self) -> Batch | Exception:
+        try:
+            return self._prepare()
+        except Exception as error:
+            return error
 
     def _prepare(self) -> Batch:
         writer = self.writer
@@ -132,11 +138,14 @@ class _PutWrites:
     def _precedes_a_checkpoint(self) -> bool:
         """Tell whether these are a node's ordinary writes, which LangGraph does not wait for."""
         is_answer = self.progress and self.progress.get("answered")
-        specs = self.writer.specs.get(self.ns, {})
-        is_awaited = any(isinstance(specs.get(name), DeltaChannel) for name in self.channels)
         is_late = self.key in self.writer.continued
         is_plain = steps.ends_a_node(self.task_id, self.channels)
-        return self.may_wait and is_plain and not (is_answer or is_awaited or is_late)
+        return self.may_wait and is_plain and not (is_answer or is_late or self._is_awaited())
+
+    def _is_awaited(self) -> bool:
+        """Tell whether LangGraph puts the next checkpoint only once these are stored."""
+        specs = self.writer.specs.get(self.ns, {})
+        return any(isinstance(specs.get(name), DeltaChannel) for name in self.channels)
 
     def _send(self, batch: Batch) -> Op[None]:
         writer, asks, ns = self.writer, self.asks, keys.namespace_key(self.ns)

@@ -77,7 +77,9 @@ def put(
     operation.updates, operation.discards = updates, discards
     writer.note_run_id(operation.metadata)
     try:
-        yield from writer.writing(operation.ns, serializer.reader, operation.perform())
+        yield from writer.writing(
+            operation.ns, serializer.reader, operation.perform(), checkpoint["id"]
+        )
     except LimitExceededError:
         yield from writer.withdraw_refused(operation.parent_key)
         raise

@@ -128,6 +128,8 @@ class Writer:
         self.base: _Base | None = None
         self._acknowledged: set[int] = set()
         self._failures: dict[str, Exception] = {}
+        self._gaps: dict[str, list[tuple[str, Exception]]] = {}
+        """By namespace, the checkpoints of its failures, while all are of serialising writes."""
 
     @property
     def has_read(self) -> bool:
@@ -149,6 +151,7 @@ class Writer:
         if ns:
             # A subgraph that is started again builds on what is stored.
             self._failures.pop(ns, None)
+            self._gaps.pop(ns, None)
 
     def note_run_id(self, *sources: Mapping[str, Any]) -> None:
         """Take the `run_id` of the first source that has one, by which `delete_for_runs` goes."""
@@ -203,11 +206,20 @@ class Writer:
                 raise self.lease.loss from None
             raise
 
-    def writing(self, ns: str, reader: object, write: Op[None]) -> Op[None]:
+    def note_gap(self, ns: str, checkpoint_id: str, error: Exception) -> None:
+        """Note writes that cannot be serialised. A run can be ahead of the steps before them."""
+        if ns in self._gaps or ns not in self._failures:
+            self._gaps.setdefault(ns, []).append((checkpoint_id, error))
+
+    def _precedes_gap(self, ns: str, checkpoint_id: str) -> bool:
+        gaps = [id for id, _ in self._gaps.get(ns, ())]
+        return bool(gaps) and checkpoint_id <= min(gaps) and not (ns and self.failure)
+
+    def writing(self, ns: str, reader: object, write: Op[None], checkpoint_id: str) -> Op[None]:
         """Run one of its writes, unless one has failed: this one would stand on a gap."""
         failures = self._failures
         error = (self.failure or failures.get(ns)) if failures else None
-        if error is None:
+        if error is None or self._precedes_gap(ns, checkpoint_id):
             threads, cached, is_stored = self.session.cache, self.cached, False
             self.in_flight += 1
             try:
@@ -237,6 +249,8 @@ class Writer:
             error, RedisSaverError
         )
         scope = ns if is_of_value else ""
+        if not any(error is noted for _, noted in self._gaps.get(ns, ())):
+            self._gaps.pop(ns, None)
         is_stop = self.lease and error is self.lease.loss
         if self.is_run and not (scope or self.failure or is_stop):
             # LangGraph drops the error if the run's stream is closed early.

@@ -157,7 +157,7 @@ def _starting_loop(writer: Writer, config: RunnableConfig | None) -> PregelLoop 
         return None
     loops.watch_steps(reader, ns, writer.turn.pausing if writer.turn else set())
     loops.free_at_exit(reader)
-    loops.route_commits(reader, partial(CommitQueue, driver=writer.session.driver))
+    loops.route_commits(reader, CommitQueue)
     return reader
 
 

@@ -6,14 +6,16 @@ import threading
 from typing import Annotated, TypedDict
 
 import pytest
+from langchain_core.messages import AIMessage
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import START, StateGraph
 from langgraph.types import Send
 
 from redis_saver import LimitExceededError, RedisSaver
 from redis_saver._threads import holding
+from redis_saver._turns.commit_queue import CommitQueue
 from tests.support.audit import audit
-from tests.support.graphs import ask, chain, config, reply, say, texts
+from tests.support.graphs import ask, chain, config, reply, say, schema, texts
 from tests.support.styles import in_thread
 from tests.support.waiting import await_for, wait_for
 
@@ -70,16 +72,71 @@ def test_a_result_is_stored_as_its_node_returned_it(blocking_saver):
     assert texts(step.tasks[0].result) == ["re:hi"]
 
 
-async def test_a_result_that_cannot_be_stored_costs_no_earlier_step(slow_saver, proxy):
+@pytest.mark.parametrize("kind", ["plain", "delta"])
+@pytest.mark.parametrize("channel", ["note", "messages"])
+async def test_a_result_that_cannot_be_stored_costs_no_earlier_step(
+    slow_saver, proxy, style, channel, kind
+):
     first, has_gone_on = proxy.hold_request(runs_script("put")), threading.Event()
-    nodes = reply, lambda _: {"note": threading.Lock()}, lambda _: has_gone_on.set()
-    run = aside(graph := chain(slow_saver, *nodes), say("hi"), config())
+    unstorable = [AIMessage("", additional_kwargs={"lock": threading.Lock()})]
+    nodes = reply, lambda _: {channel: unstorable}, lambda _: has_gone_on.set()
+    graph = chain(slow_saver, *nodes, kind=kind)
+    run = style(graph).invoke(say("hi"), config())
     await await_for(has_gone_on.is_set)
     first.release()
-    with pytest.raises(TypeError, match="'note'"):
+    with pytest.raises(TypeError, match=f"'{channel}'"):
         await run
     state = graph.get_state(config())
     assert (texts(state), state.next) == (["hi", "re:hi"], ("n1",))
+
+
+async def test_an_error_handler_starts_once_the_steps_before_it_are_stored(
+    slow_saver, blocking_saver, proxy
+):
+    first, seen = proxy.hold_request(runs_script("put")), []
+
+    def fail(state):
+        wait_for(first.triggered.is_set)
+        first.release()
+        raise ZeroDivisionError
+
+    def handle(state):
+        seen.append(blocking_saver.get_tuple(config()).metadata["step"])
+
+    builder = StateGraph(schema()).add_sequence([(f"n{n}", reply) for n in range(20)])
+    builder.add_node(fail, error_handler=handle).add_edge("n19", "fail").add_edge(START, "n0")
+    await aside(builder.compile(slow_saver), say("hi"), config())
+    assert seen == [20]
+
+
+def test_a_node_that_ends_as_its_sibling_fails_the_run_keeps_its_result(
+    blocking_saver, monkeypatch
+):
+    put_writes, has_returned = CommitQueue.put_writes, threading.Event()
+    has_begun = threading.Event()
+
+    def after_the_loop(queue, *args):
+        if "re:hi" in repr(args):
+            has_returned.set()
+            wait_for(lambda: queue._pool._shutdown)
+        return put_writes(queue, *args)
+
+    def fail(state):
+        has_begun.set()
+        assert has_returned.wait(15)
+        raise ZeroDivisionError
+
+    def slow(state):
+        # LangGraph asks to be called with a result before it starts the next node.
+        assert has_begun.wait(15)
+        return reply(state)
+
+    monkeypatch.setattr(CommitQueue, "put_writes", after_the_loop)
+    builder = StateGraph(schema()).add_node("a", slow).add_node("b", fail)
+    graph = builder.add_edge(START, "a").add_edge(START, "b").compile(blocking_saver)
+    with pytest.raises(ZeroDivisionError):
+        graph.invoke(say("hi"), config())
+    assert graph.get_state(config()).next == ("b",)
 
 
 def test_an_error_in_the_queue_fails_the_run(blocking_saver, monkeypatch):
