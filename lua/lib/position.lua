@@ -9,6 +9,7 @@
 --   taken            the ids and the fingerprint of the answer that was used `at` that turn,
 --                    or just the fingerprint of one that is only `given`
 --   restarted        `spent`, if it was input that spent the answer
+--   voided           the revision of an update that replaced the task which had failed on that answer
 --   used             the questions that were answered or closed in nodes which have not ended, and
 --                    the tasks that were answered. What one turn added follows '#' and its first revision
 --   closed           the latest questions that were closed without an answer
@@ -84,10 +85,14 @@ local function may_correct()
   return string.find(thread.used or '', 'w', 1, true) ~= nil
 end
 
+local function is_voided()
+  return (thread.voided or 0) > (thread.spent or math.huge)
+end
+
 -- Whether a turn that was cut short has used an answer to this question, which may come again to
 -- go on, or to correct it.
 local function may_answer_again(id, taken)
-  if not thread.spent or thread.spent == thread.restarted then return false end
+  if not thread.spent or thread.spent == thread.restarted or is_voided() then return false end
   -- Format 1 has no `taken`.
   if not thread.taken then return true end
   return taken and string.find(taken.ids, id, 1, true) or string.find(thread.used or '', 'w%S+ ' .. id)
@@ -97,7 +102,8 @@ end
 -- one that was closed. Clients that send all their answers each time name answered ones too.
 local function is_unasked(ids)
   local progress = answer_progress()
-  if not ids[1] then return progress.is_spent and thread.spent == thread.restarted and not thread.asking end
+  local is_discarded = thread.spent == thread.restarted and not thread.asking
+  if not ids[1] then return progress.is_spent and (is_discarded or is_voided()) end
   local shown, inner, counts = open_questions(true), thread.inner or {}, false
   for _, id in ipairs(ids) do
     local is_shown = shown[id] or shown[ANY_QUESTION] or inner[id] == progress.head

@@ -30,7 +30,9 @@ end
 local function on_writes_undone(floor, ceiling)
   local function is_undone(rev) return rev and rev > floor and rev <= (ceiling or math.huge) end
   if is_undone(thread.given) then thread.given = nil end
+  if is_undone(thread.voided) then thread.voided = nil end
   if is_undone(thread.spent) then
+    -- An answer that an earlier turn used stays used.
     local earlier = thread.taken and thread.taken.at
     thread.spent = not is_undone(earlier) and earlier or nil
   end
@@ -152,6 +154,24 @@ local function on_questions_left()
   note_closed(ids)
 end
 
+-- The questions of the `checkpointer=True` subgraphs that an update's new step resumes.
+local function resumed_questions()
+  local resumed = {}
+  for ns in words(args.resumes) do
+    for _, id in ipairs(latest_questions(ns)) do resumed[id] = true end
+  end
+  return resumed
+end
+
+-- An update replaces the head's step. An answer that the step has failed on, or has not come to,
+-- was for a question that is gone.
+local function on_answers_left()
+  if answer_progress().is_pending then overtake_calls() end
+  local resumed, is_resumed = resumed_questions(), false
+  for id in string.gmatch(thread.used or '', 'w%S+ (%S+)') do is_resumed = is_resumed or resumed[id] end
+  if may_correct() and not is_resumed then thread.voided = thread.rev end
+end
+
 local function close_questions(ids)
   if not ids[1] then return end
   local closed = table.concat(ids, ' ')
@@ -163,14 +183,12 @@ end
 -- An update replaces a subgraph's step. Its questions close, though the nodes around still show them.
 -- Returns those that stay open, since the new step resumes the `checkpointer=True` subgraph that asked.
 local function on_subgraph_update()
-  local resumed, kept, closed = {}, {}, {}
-  for ns in words(args.resumes) do
-    for _, id in ipairs(latest_questions(ns)) do resumed[id] = true end
-  end
+  local resumed, kept, closed, was_correctable = resumed_questions(), {}, {}, may_correct()
   for _, id in ipairs(latest_questions(args.ns)) do
     table.insert(resumed[id] and kept or closed, id)
   end
   close_questions(closed)
+  if was_correctable and not may_correct() then thread.voided = thread.rev end
   return kept[1] and table.concat(kept, ' ')
 end
 
@@ -203,6 +221,10 @@ local function on_progress(progress)
     thread.spent = thread.writer_since + 1
     thread.taken = {
       at = thread.spent, ids = progress.named or earlier.ids or answered, input = progress.answer or earlier.input}
+  end
+  if thread.voided and args.task and string.find(thread.used or '', args.task, 1, true) then
+    -- rare: the new step has resumed that task after all, in a `checkpointer=True` subgraph.
+    thread.voided = nil
   end
   local has_ended = args.finishes or not args.task
   if thread.used and has_ended then forget_answerers(answered) end
@@ -243,7 +265,8 @@ end
 local function on_finish(undo)
   -- An edit leaves the answers as they are, unless it forks.
   if undo and (not args.is_update or (thread.spent or 0) > undo.floor) then
-    thread.given, thread.spent, thread.taken, thread.used = nil, nil, nil, thread.asking and thread.used
+    thread.given, thread.spent, thread.taken, thread.voided = nil, nil, nil, nil
+    thread.used = thread.asking and thread.used
   end
   if undo and thread.asking and args.began_at == thread.head then
     -- rare
@@ -266,12 +289,7 @@ end
 local function on_rollback(undo)
   thread.version, thread.writer, thread.writer_since = undo.version, args.op, thread.rev
   restore_calls(undo, lock.holder.request)
-  if (thread.given or 0) > undo.floor then thread.given = nil end
-  if (thread.spent or 0) > undo.floor then
-    -- An answer that an earlier turn used stays used.
-    local earlier = thread.taken and thread.taken.at
-    thread.spent = earlier and earlier <= undo.floor and earlier or nil
-  end
+  on_writes_undone(undo.floor)
   thread.used = undo.used
   if undo.position then set_breakpoint(undo.position.state == 'breakpoint' and undo.position.since) end
   on_removal()

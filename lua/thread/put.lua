@@ -83,6 +83,10 @@ if thread.asking and (is_input or args.is_update and args.ns == '') then
   -- rare
   on_questions_left()
 end
+if args.is_update and args.ns == '' and (thread.given or thread.spent) then
+  -- rare
+  on_answers_left()
+end
 if is_input then on_input() end
 local kept_questions
 if args.is_update and args.ns ~= '' then

@@ -300,7 +300,7 @@ class _Put:
                 )
         elif owner := steps.owning_checkpoint(self.ns, self.metadata):
             args["owner"] = keys.checkpoint_key(*owner)
-        if self.ns and not writer.is_run:
+        if writer.has_read and not writer.is_run:
             shared = [steps.shared_namespace(self.ns, node) for node in steps.due_nodes(checkpoint)]
             args["resumes"] = " ".join(map(keys.namespace_key, shared))
         if writer.turn and (self.ns, self.metadata.get("step")) in writer.turn.pausing:

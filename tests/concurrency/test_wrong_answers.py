@@ -386,3 +386,64 @@ def test_a_fork_answers_anew_a_node_that_handed_over_to_its_parent(blocking_save
     at_question = graph.get_state(config()).config
     assert texts(invoke(Command(resume="yes"), config()))[-1] == "re:got:yes"
     assert texts(invoke(Command(resume="no"), at_question))[-1] == "re:got:no"
+
+
+@pytest.mark.parametrize("durability", DURABILITIES)
+@pytest.mark.parametrize("as_node", ["n0", "n1"])
+@pytest.mark.parametrize("by_id", [False, True])
+def test_no_answer_vanishes_after_an_update_of_a_step_that_failed_on_one(
+    blocking_saver, by_id, as_node, durability
+):
+    nodes = lambda _: {}, lambda _: answer(checked("sure?")), ask
+    graph = exclusive(chain(blocking_saver, *nodes))
+    invoke = partial(graph.invoke, config=config(), durability=durability)
+    (question,) = invoke(say("a"))["__interrupt__"]
+    with pytest.raises(ValueError, match="wrong"):
+        invoke(Command(resume={question.id: "wrong"} if by_id else "wrong"))
+    graph.update_state(config(), say("edit"), as_node=as_node)
+    for lost in ("wrong", "other", {question.id: "other"}):
+        with pytest.raises(ConflictError, match="not open"):
+            invoke(Command(resume=lost))
+    (again,) = invoke(None)["__interrupt__"]
+    # A client may send all its answers each time.
+    result = invoke(Command(resume={question.id: "wrong", again.id: "right"}))
+    assert texts(result) == ["a", "edit", "right" if as_node == "n0" else "got:right"]
+
+
+def test_a_subgraphs_update_closes_a_question_that_had_a_wrong_answer(blocking_saver):
+    inner = chain(None, lambda _: {}, lambda _: answer(checked("sure?")))
+    graph = exclusive(chain(blocking_saver, inner))
+    (question,) = graph.invoke(say("a"), config())["__interrupt__"]
+    with pytest.raises(ValueError, match="wrong"):
+        graph.invoke(Command(resume="wrong"), config())
+    (outer,) = graph.get_state(config(), subgraphs=True).tasks
+    graph.update_state(outer.state.config, say("edit"), as_node="n0")
+    for lost in ("wrong", {question.id: "lost", uuid.uuid4().hex: "stray"}):
+        with pytest.raises(ConflictError, match="not open"):
+            graph.invoke(Command(resume=lost), config())
+
+
+def test_an_update_leaves_an_answer_to_be_corrected_in_a_subgraph_that_it_resumes(blocking_saver):
+    inner = chain(True, lambda _: answer(checked("sure?")))
+    graph = exclusive(chain(blocking_saver, lambda _: {}, inner))
+    graph.invoke(say("a"), config())
+    with pytest.raises(ValueError, match="wrong"):
+        graph.invoke(Command(resume="wrong"), config())
+    graph.update_state(config(), {"note": "edit"}, as_node="n0")
+    assert texts(graph.invoke(Command(resume="right"), config())) == ["a", "right"]
+
+
+def test_a_repeat_answers_no_question_that_an_update_has_skipped_to(blocking_saver):
+    def crash(state):
+        interrupt("sure?")
+        raise KeyboardInterrupt
+
+    graph = exclusive(chain(blocking_saver, crash, ask))
+    graph.invoke(say("a"), config())
+    approve = partial(graph.invoke, Command(resume="yes"), config(idempotency_key="click"))
+    with pytest.raises(KeyboardInterrupt):
+        approve()
+    graph.update_state(config(), say("edit"), as_node="n0")
+    with pytest.raises(ConflictError, match="moved on"):
+        approve()
+    assert graph.get_state(config()).next == ("n1",)

@@ -15,7 +15,7 @@ from redis_saver import LimitExceededError, RedisSaver
 from redis_saver._threads import holding
 from redis_saver._turns.commit_queue import CommitQueue
 from tests.support.audit import audit
-from tests.support.graphs import ask, chain, config, reply, say, schema, texts
+from tests.support.graphs import TranscriptChannel, ask, chain, config, reply, say, schema, texts
 from tests.support.styles import in_thread
 from tests.support.waiting import await_for, wait_for
 
@@ -149,6 +149,8 @@ def test_an_error_in_the_queue_fails_the_run(blocking_saver, monkeypatch):
 async def test_a_checkpoint_can_wait_for_the_first_writes_to_a_delta_channel(
     slow_saver, proxy, limit
 ):
+    if limit and not TranscriptChannel:
+        pytest.skip("langgraph 1.2 then waits for ever, on any saver")
     first, has_gone_on = proxy.hold_request(runs_script("put")), threading.Event()
     graph = chain(slow_saver, reply, lambda _: has_gone_on.set(), kind="delta")
     run = aside(graph, say("hi"), {**config(), "max_concurrency": limit})
