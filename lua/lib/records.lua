@@ -11,7 +11,7 @@ local BATCH = {'op', 'rev', 'slots', 'refs', 'body', 'finishes', 'asks', 'keyed'
 local LAYOUTS = {
   c = {
     'place', 'writer', 'refs', 'body', 'parent', 'unfinished', 'links', 'owner', 'needed',
-    'hidden', 'kept_until', 'pauses', 'turn', 'precedes_turn', 'results_at', 'questions'},
+    'hidden', 'kept_until', 'pauses', 'turn', 'precedes_turn', 'results_at', 'questions', 'answers'},
   w = TASK, W = TASK}
 
 local function to_row(layout, record)

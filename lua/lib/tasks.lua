@@ -1,5 +1,7 @@
 -- Storing tasks' writes, which come with a call of their own or are carried by another.
 -- uses: write
+-- A task keeps about so many batches for the case that the runs which replaced them are deleted.
+local MOST_REPLACED = 8
 
 local function find_batch(task, op)
   for _, batch in ipairs(task and task.batches or {}) do
@@ -17,14 +19,14 @@ local function adds_something(task, write)
   end
 end
 
--- A batch goes once later ones replace all of it, unless a rollback or a repeat may need it.
+-- A batch goes once later ones replace all of it, unless a rollback, a delete or a repeat may need it.
 local function without_replaced(batches)
   local kept, replaced = {}, {}
   local floor = thread.undo and thread.undo.floor
   for position = #batches, 1, -1 do
     local batch = batches[position]
     if floor and batch.rev <= floor then replaced, floor = {}, nil end
-    local needed = batch.keyed
+    local needed = batch.keyed or batch.rev <= (thread.run_floor or 0) and #kept < MOST_REPLACED
     for _, slot in ipairs(batch.slots) do
       needed = needed or slot >= 0 or not replaced[slot]
       replaced[slot] = true

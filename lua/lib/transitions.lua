@@ -2,6 +2,8 @@
 -- uses: calls
 -- So many questions that are no longer shown are remembered, as `used` and as `closed`.
 local MOST_PAST = 64
+-- A checkpoint remembers how so many writers found its answers.
+local MOST_BEGINNINGS = 4
 
 local function set_breakpoint(since)
   thread.pause = since and {rev = since, version = thread.version} or nil
@@ -41,11 +43,49 @@ local function on_writes_undone(floor, ceiling)
   end)
 end
 
--- Runs were deleted. If they were earlier ones, the thread is paused as it was.
-local function on_runs_deleted()
+-- How far the answers have got, if any is under way.
+local function answers_now()
+  return (thread.used or thread.given or thread.spent) and {
+    asked = thread.asked, given = thread.given, spent = thread.spent, taken = thread.taken,
+    restarted = thread.restarted, voided = thread.voided, used = thread.used}
+end
+
+local function restore_answers(earlier)
+  for name in words('asked given spent taken restarted voided used') do thread[name] = earlier[name] end
+end
+
+-- A writer begins. Should its run be deleted, the head's answers go back to where they stand now.
+local function remember_answers()
+  local head = require_record(thread.head)
+  if not (args.run_tag or head.answers) then return end
+  head.answers = head.answers or {}
+  table.insert(head.answers, {tag = args.run_tag, rev = thread.rev, found = answers_now()})
+  if #head.answers > MOST_BEGINNINGS then table.remove(head.answers, 1) end
+  save(thread.head, head)
+end
+
+-- Restores the answers as the first of the deleted runs found them, if no other has come since.
+local function recall_answers(key)
+  local head = require_record(key)
+  if not head.answers then return end
+  for position = #head.answers, 1, -1 do
+    local last = head.answers[position]
+    local is_own = last.tag and last.rev >= (thread.copied_at or 0)
+    if not (is_own and string.find(args.run_tags, last.tag, 1, true)) then break end
+    restore_answers(table.remove(head.answers).found)
+  end
+  save(key, head)
+end
+
+-- Runs were deleted, with the revisions in `undone`. If they were earlier ones, the thread is paused
+-- as it was.
+local function on_runs_deleted(undone)
   local head, since, edited = thread.head, breakpoint_since(), edited_since()
   move_version(args.op)
   set_last_writers_call(nil)
+  local latest = args.heads and newest('', 1)[1]
+  if latest then recall_answers(key_of(latest)) end
+  for _, range in ipairs(undone) do on_writes_undone(range.floor, range.ceiling) end
   on_removal()
   if thread.head ~= head then return end
   set_breakpoint(since)
@@ -58,12 +98,13 @@ local function on_write()
   if is_new_writer then
     -- rare: once a run.
     adopted = adopt_calls()
+    if thread.head and answers_now() then remember_answers() end
   end
   if args.turn and not thread.undo then
     -- rare: once a turn.
     thread.undo = {
       turn = args.turn, floor = thread.rev, version = thread.version, position = current_position(),
-      used = thread.used}
+      answers = answers_now()}
     remember_calls(thread.undo, adopted)
   end
   local kept = thread.pause and (args.is_update or not is_new_writer) and breakpoint_since()
@@ -290,7 +331,8 @@ local function on_rollback(undo)
   thread.version, thread.writer, thread.writer_since = undo.version, args.op, thread.rev
   restore_calls(undo, lock.holder.request)
   on_writes_undone(undo.floor)
-  thread.used = undo.used
+  thread.used = nil
+  if undo.answers then restore_answers(undo.answers) end
   if undo.position then set_breakpoint(undo.position.state == 'breakpoint' and undo.position.since) end
   on_removal()
   on_turn_end('cancelled')

@@ -36,12 +36,12 @@ for _, key in ipairs(args.keys) do
     has_changed = true
   end
 end
-local listed = args.heads and run_ids_of(args.id) or {}
+local listed, undone = args.heads and run_ids_of(args.id) or {}, {}
 for number, member in ipairs(listed) do
   if is_of_the_runs(member) then
     local ceiling = listed[number + 1] and run_floor_of(listed[number + 1])
     for _, key in ipairs(args.heads) do undo_tasks(key, run_floor_of(member), ceiling) end
-    on_writes_undone(run_floor_of(member), ceiling)
+    undone[#undone + 1] = {floor = run_floor_of(member), ceiling = ceiling}
     unlist_run_ids(args.id, {member})
     list_run_id(NO_RUN_ID, run_floor_of(member))
     has_changed = true
@@ -53,7 +53,7 @@ if not has_changed then return reply('ok') end
 forget_runs_by(now)
 let_go_of_kept(math.huge, -1)
 thread.run_tag, thread.run_floor = nil, nil
-on_runs_deleted()
+on_runs_deleted(undone)
 if thread.checkpoints == 0 and not has_own_settings() then
   if thread.objects then doom_objects(thread) end
   remove_thread()

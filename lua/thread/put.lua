@@ -70,11 +70,11 @@ if args.transcripts then
 end
 refusal = missing_refusal(args.tips and refs .. ' ' .. args.tips or refs)
 if refusal then return refusal end
-local parent
 if args.needs and args.needs[1] then
   -- rare
-  parent = parent_with_needs()
+  local parent = parent_with_needs()
   if parent and parent.hidden then return reply('missing', {ids = {args.parent}}) end
+  if parent then save(args.parent, parent) end
 end
 
 start_revision()
@@ -95,7 +95,6 @@ if args.is_update and args.ns ~= '' then
 end
 store_pieces()
 if args.carried then store_tasks(args.parent) end
-if parent then save(args.parent, parent) end
 if args.transcripts then
   -- rare
   for _, append in ipairs(args.transcripts) do append_to_transcript(append) end
