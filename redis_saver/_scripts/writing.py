@@ -97,7 +97,7 @@ class PutArgs(TypedDict, total=False):
     updates: str
     """For the copy of an update: the nearest ancestor that its source has kept."""
     resumes: str
-    """For a subgraph's update: where the nodes that are due would keep a subgraph's state."""
+    """For an update: where the nodes that are due would keep a subgraph's state."""
     unfinished: bool
     pauses: bool
     restarts: bool
