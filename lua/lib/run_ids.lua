@@ -11,6 +11,8 @@
 local TAG_LENGTH, ALL_LISTED, PACKED = 16, '\255t', '\255x'
 -- Marks where a run ended and a writer without a run id began.
 local NO_RUN_ID = string.rep('-', TAG_LENGTH)
+-- Marks a deleted run that others followed. What it wrote onto their ancestors goes with them.
+local DELETED_RUN = string.rep('.', TAG_LENGTH)
 
 local function run_floor_of(member)
   return tonumber(string.sub(member, -TAG_LENGTH - 12, -TAG_LENGTH - 1))

@@ -22,11 +22,13 @@ end
 -- A batch goes once later ones replace all of it, unless a rollback, a delete or a repeat may need it.
 local function without_replaced(batches)
   local kept, replaced = {}, {}
-  local floor = thread.undo and thread.undo.floor
+  local floor = thread.undo and thread.undo.floor or thread.run_floor
+  -- Under `keep_last`, only the last run leaves its subgraphs' earlier checkpoints.
+  local run_floor = not args.keep_last and thread.run_floor or 0
   for position = #batches, 1, -1 do
     local batch = batches[position]
     if floor and batch.rev <= floor then replaced, floor = {}, nil end
-    local needed = batch.keyed or batch.rev <= (thread.run_floor or 0) and #kept < MOST_REPLACED
+    local needed = batch.keyed or batch.rev <= run_floor and #kept < MOST_REPLACED
     for _, slot in ipairs(batch.slots) do
       needed = needed or slot >= 0 or not replaced[slot]
       replaced[slot] = true

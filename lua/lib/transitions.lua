@@ -59,19 +59,21 @@ local function remember_answers()
   local head = require_record(thread.head)
   if not (args.run_tag or head.answers) then return end
   head.answers = head.answers or {}
-  table.insert(head.answers, {tag = args.run_tag, rev = thread.rev, found = answers_now()})
+  table.insert(head.answers, {rev = thread.rev, found = answers_now()})
   if #head.answers > MOST_BEGINNINGS then table.remove(head.answers, 1) end
   save(thread.head, head)
 end
 
 -- Restores the answers as the first of the deleted runs found them, if no other has come since.
-local function recall_answers(key)
+local function recall_answers(key, undone)
   local head = require_record(key)
   if not head.answers then return end
   for position = #head.answers, 1, -1 do
-    local last = head.answers[position]
-    local is_own = last.tag and last.rev >= (thread.copied_at or 0)
-    if not (is_own and string.find(args.run_tags, last.tag, 1, true)) then break end
+    local rev, is_undone = head.answers[position].rev, false
+    for _, range in ipairs(undone) do
+      is_undone = is_undone or rev >= range.floor and rev < (range.ceiling or math.huge)
+    end
+    if not is_undone then break end
     restore_answers(table.remove(head.answers).found)
   end
   save(key, head)
@@ -83,8 +85,8 @@ local function on_runs_deleted(undone)
   local head, since, edited = thread.head, breakpoint_since(), edited_since()
   move_version(args.op)
   set_last_writers_call(nil)
-  local latest = args.heads and newest('', 1)[1]
-  if latest then recall_answers(key_of(latest)) end
+  local latest = undone[1] and newest('', 1)[1]
+  if latest then recall_answers(key_of(latest), undone) end
   for _, range in ipairs(undone) do on_writes_undone(range.floor, range.ceiling) end
   on_removal()
   if thread.head ~= head then return end

@@ -37,17 +37,23 @@ for _, key in ipairs(args.keys) do
   end
 end
 local listed, undone = args.heads and run_ids_of(args.id) or {}, {}
+local latest = newest('', 1)[1]
 for number, member in ipairs(listed) do
+  local floor, ceiling = run_floor_of(member), listed[number + 1] and run_floor_of(listed[number + 1])
   if is_of_the_runs(member) then
-    local ceiling = listed[number + 1] and run_floor_of(listed[number + 1])
-    for _, key in ipairs(args.heads) do undo_tasks(key, run_floor_of(member), ceiling) end
-    undone[#undone + 1] = {floor = run_floor_of(member), ceiling = ceiling}
     unlist_run_ids(args.id, {member})
-    list_run_id(NO_RUN_ID, run_floor_of(member))
+    list_run_id(ceiling and DELETED_RUN or NO_RUN_ID, floor)
     has_changed = true
+  end
+  local was_deleted = string.sub(member, -TAG_LENGTH) == DELETED_RUN
+  if is_of_the_runs(member) or was_deleted and latest and ceiling and ceiling >= rev_of(latest) then
+    undone[#undone + 1] = {floor = floor, ceiling = ceiling}
   end
 end
 if not has_changed then return reply('ok') end
+for _, range in ipairs(undone) do
+  for _, key in ipairs(args.heads) do undo_tasks(key, range.floor, range.ceiling) end
+end
 
 -- The results and events of background runs could show what is gone.
 forget_runs_by(now)

@@ -64,12 +64,12 @@ def put(
     A copy `discards` its parent's writes to those delta channels in which its source does.
     """
     settings = configurable(config)
-    parent_id = settings.get("checkpoint_id")
+    parent_id = str(named) if (named := settings.get("checkpoint_id")) else None
     operation = _Put(
         writer,
         Values(serializer, writer.cached),
         namespace_of(settings),
-        str(parent_id) if parent_id else None,
+        parent_id,
         checkpoint,
         _metadata_to_store(config, metadata),
         new_versions,
@@ -78,7 +78,7 @@ def put(
     writer.note_run_id(operation.metadata)
     try:
         yield from writer.writing(
-            operation.ns, serializer.reader, operation.perform(), checkpoint["id"]
+            operation.ns, serializer.reader, operation.perform(), checkpoint["id"], parent_id
         )
     except LimitExceededError:
         yield from writer.withdraw_refused(operation.parent_key)

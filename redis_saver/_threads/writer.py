@@ -130,6 +130,8 @@ class Writer:
         self._failures: dict[str, Exception] = {}
         self._gaps: dict[str, list[tuple[str, Exception]]] = {}
         """By namespace, the checkpoints of its failures, while all are of serialising writes."""
+        self._lost: set[str] = set()
+        """The checkpoints that stand on those."""
 
     @property
     def has_read(self) -> bool:
@@ -211,15 +213,25 @@ class Writer:
         if ns in self._gaps or ns not in self._failures:
             self._gaps.setdefault(ns, []).append((checkpoint_id, error))
 
-    def _precedes_gap(self, ns: str, checkpoint_id: str) -> bool:
-        gaps = [id for id, _ in self._gaps.get(ns, ())]
-        return bool(gaps) and checkpoint_id <= min(gaps) and not (ns and self.failure)
+    def _precedes_gap(self, ns: str, checkpoint_id: str, parent_id: str | None) -> bool:
+        # By parents, since the order of ids is that of the clocks of the hosts that made them.
+        gaps, lost = [id for id, _ in self._gaps.get(ns, ())], self._lost
+        if parent_id in gaps or parent_id in lost:
+            lost.add(checkpoint_id)
+        return bool(gaps) and checkpoint_id not in lost and not (ns and self.failure)
 
-    def writing(self, ns: str, reader: object, write: Op[None], checkpoint_id: str) -> Op[None]:
+    def writing(
+        self,
+        ns: str,
+        reader: object,
+        write: Op[None],
+        checkpoint_id: str,
+        parent_id: str | None = None,
+    ) -> Op[None]:
         """Run one of its writes, unless one has failed: this one would stand on a gap."""
         failures = self._failures
         error = (self.failure or failures.get(ns)) if failures else None
-        if error is None or self._precedes_gap(ns, checkpoint_id):
+        if error is None or self._precedes_gap(ns, checkpoint_id, parent_id):
             threads, cached, is_stored = self.session.cache, self.cached, False
             self.in_flight += 1
             try:

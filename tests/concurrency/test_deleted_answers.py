@@ -49,6 +49,7 @@ class Thread:
         return error, texts(state), [each.value for each in state.interrupts]
 
 
+@pytest.mark.parametrize("order", ["together", "oldest first", "newest first"])
 @pytest.mark.parametrize("durability", ["sync", "exit"])
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize(
@@ -61,10 +62,11 @@ class Thread:
         ("", "1 2", "a:3 4"),
         ("", "wrong 1", "2 3"),
         ("", "1 say", "a:2 3"),
+        ("", "wrong wrong", "1 2"),
     ],
 )
 def test_a_thread_goes_on_as_one_without_the_deleted_runs(
-    blocking_saver, shape, before, deleted, after, durability
+    blocking_saver, shape, before, deleted, after, durability, order
 ):
     graph = exclusive(chain(blocking_saver, SHAPES[shape], asking("z")))
     thread, twin = Thread(graph, "t", durability), Thread(graph, "twin", durability)
@@ -73,6 +75,8 @@ def test_a_thread_goes_on_as_one_without_the_deleted_runs(
     runs = {str(uuid.uuid4()): step for step in deleted.split()}
     for run_id, step in runs.items():
         thread.send(step, run_id)
-    blocking_saver.delete_for_runs(runs)
+    groups = [runs] if order == "together" else [[run_id] for run_id in runs]
+    for group in groups[:: -1 if order == "newest first" else 1]:
+        blocking_saver.delete_for_runs(group)
     for step in after.split():
         assert thread.send(step) == twin.send(step)

@@ -7,12 +7,16 @@ from typing import Annotated, TypedDict
 
 import pytest
 from langchain_core.messages import AIMessage
+from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import START, StateGraph
 from langgraph.types import Send
 
 from redis_saver import LimitExceededError, RedisSaver
+from redis_saver._format.cache import ThreadCache
 from redis_saver._threads import holding
+from redis_saver._threads.writer import Writer
+from redis_saver._turns import plain
 from redis_saver._turns.commit_queue import CommitQueue
 from tests.support.audit import audit
 from tests.support.graphs import TranscriptChannel, ask, chain, config, reply, say, schema, texts
@@ -212,3 +216,24 @@ def test_a_serializer_that_may_call_a_service_does_not_hold_up_the_graph(make_sa
     chain(make_saver(serde=Remote())).invoke(say("hi"), config())
     assert callers
     assert threading.current_thread() not in callers
+
+
+def test_no_checkpoint_is_stored_behind_failed_writes_whatever_its_id(blocking_saver):
+    """Ids follow the clock, and the host that stored the last checkpoint may have been ahead."""
+    thread = blocking_saver._session.thread("t")
+    writer = Writer(blocking_saver._session, thread, ThreadCache(), is_run=True)
+
+    def at(checkpoint_id):
+        return config(checkpoint_id=checkpoint_id, checkpoint_ns="", **{plain.WRITER: writer})
+
+    def put(checkpoint_id, parent_id):
+        blocking_saver.put(at(parent_id), {**empty_checkpoint(), "id": checkpoint_id}, {}, {})
+
+    with pytest.raises(TypeError):
+        blocking_saver.put_writes(at("5"), [("note", threading.Lock())], "task")
+    put("9", None)
+    put("5", "9")
+    for checkpoint_id, parent_id in ("2", "5"), ("1", "2"):
+        with pytest.raises(TypeError):
+            put(checkpoint_id, parent_id)
+    assert {each.checkpoint["id"] for each in blocking_saver.list(config())} == {"9", "5"}
