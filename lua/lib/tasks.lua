@@ -24,7 +24,7 @@ local function without_replaced(batches)
   local kept, replaced = {}, {}
   local floor = thread.undo and thread.undo.floor or thread.run_floor
   -- Under `keep_last`, only the last run leaves its subgraphs' earlier checkpoints.
-  local run_floor = not args.keep_last and thread.run_floor or 0
+  local run_floor = (args.keep_turns or not args.keep_last) and thread.run_floor or 0
   for position = #batches, 1, -1 do
     local batch = batches[position]
     if floor and batch.rev <= floor then replaced, floor = {}, nil end
