@@ -58,7 +58,8 @@ end
 -- The results and events of background runs could show what is gone.
 forget_runs_by(now)
 let_go_of_kept(math.huge, -1)
-thread.run_tag, thread.run_floor = nil, nil
+-- A last run that stays is kept in mind, or a writer without a run id would not end its range.
+if string.find(args.run_tags, thread.run_tag or '', 1, true) then thread.run_tag, thread.run_floor = nil, nil end
 on_runs_deleted(undone)
 if thread.checkpoints == 0 and not has_own_settings() then
   if thread.objects then doom_objects(thread) end

@@ -3,7 +3,7 @@
 open_thread(true)
 run_even_when_full()
 if thread then
-  for _, run in ipairs(args.runs) do list_run_id(run[1], run[2]) end
+  for _, run in ipairs(args.runs) do list_run_id(run[1] or NO_RUN_ID, run[2]) end
 end
 call('ZREM', NAMES, '\255u' .. args.id)
 return reply('ok')

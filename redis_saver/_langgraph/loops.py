@@ -86,7 +86,7 @@ def raise_at_exit(loop: PregelLoop, failure: Callable[[], Exception | None]) -> 
     """Keep a loop from ending well after a failure. This looks once all its tasks have ended."""
 
     def check(raised: type[BaseException] | None, *_: Any) -> None:
-        if not raised and (error := failure()):
+        if (not raised or issubclass(raised, GraphInterrupt)) and (error := failure()):
             raise error
 
     loop.stack.push(check)  # type: ignore[attr-defined]

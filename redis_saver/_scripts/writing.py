@@ -211,9 +211,11 @@ def delete_runs(
     return session.change("delete_runs", thread, args, Pruned, with_runs=True, with_archive=True)
 
 
-def list_run_ids(session: Session, thread: Thread, runs: Mapping[str, int]) -> Op[Reply]:
+def list_run_ids(
+    session: Session, thread: Thread, runs: Sequence[tuple[str | None, int]]
+) -> Op[Reply]:
     """List a thread under the tags of its runs, each with the revision before it."""
-    return session.change("list_run_ids", thread, {"runs": list(runs.items())}, Reply)
+    return session.change("list_run_ids", thread, {"runs": runs}, Reply)
 
 
 class Deleted(Reply):

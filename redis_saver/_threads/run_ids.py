@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
+from itertools import dropwhile, groupby
 
 from redis_saver._format.keys import BUCKETS, Thread, run_tag, unescape
 from redis_saver._format.serializer import Serializer
@@ -49,17 +50,22 @@ def delete_for_runs(
 
 def list_runs(session: Session, serializer: Serializer, thread: Thread) -> Op[bool]:
     """Index the runs of an imported or an earlier release's thread, if they can be read."""
-    floors = {}
+    tag_at = {}
     for found, record in (yield from listing.all_found(session, thread)):
         try:
             metadata = serializer.load(record.metadata)
         except Exception:
             # A sweeper needs neither the key nor the application's serde.
             return False
-        if tag := _tag_in(metadata):
-            floors[tag] = found["rev"] - 1
-    yield from writing.list_run_ids(session, thread, floors)
+        tag_at[found["rev"]] = _tag_in(metadata)
+    yield from writing.list_run_ids(session, thread, _floors(tag_at))
     return True
+
+
+def _floors(tag_at: Mapping[int, str | None]) -> list[tuple[str | None, int]]:
+    """Find where each run begins, and where a call without a run id ends one."""
+    revisions = dropwhile(lambda rev: tag_at[rev] is None, sorted(tag_at))
+    return [(tag, min(revs) - 1) for tag, revs in groupby(revisions, tag_at.get)]
 
 
 def _tag_in(metadata: Mapping[str, object]) -> str | None:
@@ -75,23 +81,23 @@ def _delete_runs(
     *,
     is_listed: bool,
 ) -> Op[None]:
-    doomed, floors, heads = [], {}, {}
+    doomed, tag_at, heads = [], {}, {}
     oldest_after_gap = None
     for found, record in (yield from listing.all_found(session, thread)):
         metadata = serializer.load(record.metadata)
-        if tag := _tag_in(metadata):
-            floors[tag] = found["rev"] - 1
+        tag = tag_at[found["rev"]] = _tag_in(metadata)
         if tag in tags:
             doomed.append(found["key"])
         elif record.ns not in heads:
             heads[record.ns] = found["key"], record.id, metadata.get("parents", {}).get("")
         if not record.ns:
             oldest_after_gap = found["key"] if record.parent_id else None
+    found_tags = set(tag_at.values())
     # A listed run that left no checkpoint may have left an answer.
-    for run_id in [tags[tag] for tag in floors if tag in tags] or [None] * is_listed:
+    for run_id in [tags[tag] for tag in tags if tag in found_tags] or [None] * is_listed:
         audits.enter_context(Audit("rollback", thread.id, run_id))
     if not is_listed:
-        yield from writing.list_run_ids(session, thread, floors)
+        yield from writing.list_run_ids(session, thread, _floors(tag_at))
     root_id = heads[""][1] if "" in heads else None
     live = [
         key

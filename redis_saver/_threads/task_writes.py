@@ -55,7 +55,9 @@ def put_writes(
     operation.may_wait = writer.is_run and not config.get("max_concurrency")
     if for_queue:
         yield Emit([operation.prepare_for_queue()])
-    yield from writer.writing(ns, serializer.reader, operation.perform(), operation.checkpoint_id)
+    yield from writer.writing(
+        ns, serializer.reader, operation.perform(), operation.key, is_child=False
+    )
 
 
 class _PutWrites:
@@ -93,7 +95,7 @@ class _PutWrites:
     def perform(self) -> Op[None]:
         writer, batch = self.writer, self._prepared or self._prepare_or_fail()
         if isinstance(batch, Exception):
-            writer.note_gap(self.ns, self.checkpoint_id, batch)
+            writer.note_gap(self.ns, self.key, batch)
             raise batch
         is_stored = False
         if self._precedes_a_checkpoint():

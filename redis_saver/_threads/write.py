@@ -64,12 +64,12 @@ def put(
     A copy `discards` its parent's writes to those delta channels in which its source does.
     """
     settings = configurable(config)
-    parent_id = str(named) if (named := settings.get("checkpoint_id")) else None
+    parent_id = settings.get("checkpoint_id")
     operation = _Put(
         writer,
         Values(serializer, writer.cached),
         namespace_of(settings),
-        parent_id,
+        str(parent_id) if parent_id else None,
         checkpoint,
         _metadata_to_store(config, metadata),
         new_versions,
@@ -78,7 +78,11 @@ def put(
     writer.note_run_id(operation.metadata)
     try:
         yield from writer.writing(
-            operation.ns, serializer.reader, operation.perform(), checkpoint["id"], parent_id
+            operation.ns,
+            serializer.reader,
+            operation.perform(),
+            operation.parent_key,
+            is_child=True,
         )
     except LimitExceededError:
         yield from writer.withdraw_refused(operation.parent_key)

@@ -130,8 +130,6 @@ class Writer:
         self._failures: dict[str, Exception] = {}
         self._gaps: dict[str, list[tuple[str, Exception]]] = {}
         """By namespace, the checkpoints of its failures, while all are of serialising writes."""
-        self._lost: set[str] = set()
-        """The checkpoints that stand on those."""
 
     @property
     def has_read(self) -> bool:
@@ -208,30 +206,31 @@ class Writer:
                 raise self.lease.loss from None
             raise
 
-    def note_gap(self, ns: str, checkpoint_id: str, error: Exception) -> None:
+    def note_gap(self, ns: str, key: str, error: Exception) -> None:
         """Note writes that cannot be serialised. A run can be ahead of the steps before them."""
         if ns in self._gaps or ns not in self._failures:
-            self._gaps.setdefault(ns, []).append((checkpoint_id, error))
+            self._gaps.setdefault(ns, []).append((key, error))
 
-    def _precedes_gap(self, ns: str, checkpoint_id: str, parent_id: str | None) -> bool:
-        # By parents, since the order of ids is that of the clocks of the hosts that made them.
-        gaps, lost = [id for id, _ in self._gaps.get(ns, ())], self._lost
-        if parent_id in gaps or parent_id in lost:
-            lost.add(checkpoint_id)
-        return bool(gaps) and checkpoint_id not in lost and not (ns and self.failure)
+    def _precedes_gap(self, ns: str, stands_on: str | None, is_child: bool) -> bool:
+        if ns and self.failure:
+            return False
+        gaps = [key for key, _ in self._gaps.get(ns, ())]
+        is_stored = stands_on is None or stands_on in self.manifests
+        return bool(gaps) and is_stored and not (is_child and stands_on in gaps)
+
+    def failure_in(self, ns: str) -> Exception | None:
+        return self._failures.get(ns)
 
     def writing(
-        self,
-        ns: str,
-        reader: object,
-        write: Op[None],
-        checkpoint_id: str,
-        parent_id: str | None = None,
+        self, ns: str, reader: object, write: Op[None], stands_on: str | None, *, is_child: bool
     ) -> Op[None]:
-        """Run one of its writes, unless one has failed: this one would stand on a gap."""
+        """Run one of its writes, unless one has failed and this one would stand on a gap.
+
+        `stands_on` is the key of the checkpoint of a task's writes, or of a checkpoint's parent.
+        """
         failures = self._failures
         error = (self.failure or failures.get(ns)) if failures else None
-        if error is None or self._precedes_gap(ns, checkpoint_id, parent_id):
+        if error is None or self._precedes_gap(ns, stands_on, is_child):
             threads, cached, is_stored = self.session.cache, self.cached, False
             self.in_flight += 1
             try:

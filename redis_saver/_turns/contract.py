@@ -156,6 +156,9 @@ def _starting_loop(writer: Writer, config: RunnableConfig | None) -> PregelLoop 
     if not (isinstance(reader, PregelLoop) and config is reader.checkpoint_config):
         return None
     loops.watch_steps(reader, ns, writer.turn.pausing if writer.turn else set())
+    if ns:
+        # LangGraph drops the error of a write if the subgraph then pauses.
+        loops.raise_at_exit(reader, partial(writer.failure_in, ns))
     loops.free_at_exit(reader)
     loops.route_commits(reader, CommitQueue)
     return reader

@@ -1,12 +1,13 @@
 """After `delete_for_runs`, a thread takes answers as if those runs had never come."""
 
+import io
 import uuid
 
 import pytest
 from langgraph.func import task
 from langgraph.types import Command, interrupt
 
-from redis_saver import ConflictError, exclusive
+from redis_saver import ConflictError, exclusive, export_threads, import_threads
 from tests.support.graphs import answer, chain, config, say, texts
 
 
@@ -80,3 +81,27 @@ def test_a_thread_goes_on_as_one_without_the_deleted_runs(
         blocking_saver.delete_for_runs(group)
     for step in after.split():
         assert thread.send(step) == twin.send(step)
+
+
+@pytest.mark.parametrize("between", ["delete", "import"])
+def test_deleting_the_runs_around_a_call_without_a_run_id_leaves_its_writes(
+    blocking_saver, between
+):
+    saver = blocking_saver
+    graph = chain(saver, lambda state: asking("a")(state) if texts(state)[-1] == "ask" else {})
+
+    def run(input, run_id):
+        graph.invoke(input, {**config(), "metadata": {"run_id": run_id}})
+
+    run(say("1"), "first")
+    run(say("2"), "before")
+    if between == "delete":
+        saver.delete_for_runs(["first"])
+    graph.invoke(say("ask"), config())
+    run(say("3"), "after")
+    if between == "import":
+        export_threads(saver, file := io.BytesIO(), ["t"])
+        saver.delete_thread("t")
+        import_threads(saver, io.BytesIO(file.getvalue()))
+    saver.delete_for_runs(["before", "after"])
+    assert [each.value for each in graph.get_state(config()).interrupts] == ["a"]

@@ -233,7 +233,14 @@ def test_no_checkpoint_is_stored_behind_failed_writes_whatever_its_id(blocking_s
         blocking_saver.put_writes(at("5"), [("note", threading.Lock())], "task")
     put("9", None)
     put("5", "9")
-    for checkpoint_id, parent_id in ("2", "5"), ("1", "2"):
+    # langgraph 1.2 leaves out the checkpoint that waited for the writes, and puts the next.
+    for checkpoint_id, parent_id in ("2", "5"), ("1", "2"), ("7", "6"):
         with pytest.raises(TypeError):
             put(checkpoint_id, parent_id)
     assert {each.checkpoint["id"] for each in blocking_saver.list(config())} == {"9", "5"}
+
+
+async def test_a_subgraph_that_pauses_does_not_hide_a_failed_write(saver, style):
+    inner = chain(None, lambda _: {"note": threading.Lock()}, ask)
+    with pytest.raises(TypeError, match="'note'"):
+        await style(chain(saver, inner)).invoke(say("hi"), config())
