@@ -215,8 +215,9 @@ class Writer:
         if ns and self.failure:
             return False
         gaps = [key for key, _ in self._gaps.get(ns, ())]
-        is_stored = stands_on is None or stands_on in self.manifests
-        return bool(gaps) and is_stored and not (is_child and stands_on in gaps)
+        if stands_on in gaps:
+            return not is_child
+        return bool(gaps) and (stands_on is None or stands_on in self.manifests)
 
     def failure_in(self, ns: str) -> Exception | None:
         return self._failures.get(ns)

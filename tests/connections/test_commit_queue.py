@@ -244,3 +244,17 @@ async def test_a_subgraph_that_pauses_does_not_hide_a_failed_write(saver, style)
     inner = chain(None, lambda _: {"note": threading.Lock()}, ask)
     with pytest.raises(TypeError, match="'note'"):
         await style(chain(saver, inner)).invoke(say("hi"), config())
+
+
+async def test_a_result_that_cannot_be_stored_costs_no_siblings(saver):
+    async def unstorable(state):
+        return {"note": threading.Lock()}
+
+    async def storable(state):
+        return reply(state)
+
+    builder = StateGraph(schema()).add_node("a", unstorable).add_node("b", storable)
+    graph = builder.add_edge(START, "a").add_edge(START, "b").compile(saver)
+    with pytest.raises(TypeError, match="'note'"):
+        await graph.ainvoke(say("hi"), config())
+    assert graph.get_state(config()).next == ("a",)
