@@ -251,6 +251,9 @@ class Writer:
                     threads.forget(self.thread.id)
                 elif not self.in_flight:
                     threads.keep(self.thread.id, reader, cached)
+        else:
+            # Queued writes were serialised already, into a cache that has not been weighed since.
+            self.session.cache.forget(self.thread.id)
         if ns and self.is_run and error is self.failure and isinstance(error, RedisSaverError):
             raise bubbling(error) from error.__cause__
         raise error

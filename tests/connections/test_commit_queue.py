@@ -12,14 +12,24 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import START, StateGraph
 from langgraph.types import Send
 
-from redis_saver import LimitExceededError, RedisSaver
+from redis_saver import ConflictError, LimitExceededError, RedisSaver
 from redis_saver._format.cache import ThreadCache
 from redis_saver._threads import holding
 from redis_saver._threads.writer import Writer
 from redis_saver._turns import plain
 from redis_saver._turns.commit_queue import CommitQueue
 from tests.support.audit import audit
-from tests.support.graphs import TranscriptChannel, ask, chain, config, reply, say, schema, texts
+from tests.support.graphs import (
+    TranscriptChannel,
+    answer,
+    ask,
+    chain,
+    config,
+    reply,
+    say,
+    schema,
+    texts,
+)
 from tests.support.styles import in_thread
 from tests.support.waiting import await_for, wait_for
 
@@ -258,3 +268,20 @@ async def test_a_result_that_cannot_be_stored_costs_no_siblings(saver):
     with pytest.raises(TypeError, match="'note'"):
         await graph.ainvoke(say("hi"), config())
     assert graph.get_state(config()).next == ("a",)
+
+
+def test_writes_that_are_refused_unsent_leave_nothing_in_the_cache(blocking_saver, make_saver):
+    session, other = blocking_saver._session, make_saver()
+
+    def delete(state):
+        wait_for(lambda: (saved := other.get_tuple(config())) and saved.metadata["step"] == 0)
+        other.delete_thread("t")
+
+    def late(state, config):
+        writer = config["configurable"][plain.WRITER]
+        wait_for(lambda: writer.failure and not writer.in_flight)
+        return answer("never stored " * 100)
+
+    with pytest.raises(ConflictError):
+        chain(blocking_saver, delete, late).invoke(say("hi"), config())
+    assert not session.cache.get("t", blocking_saver._serializer.reader).pending
