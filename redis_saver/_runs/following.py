@@ -224,12 +224,8 @@ class Follower:
                 yield Emit(self._if_unseen(position, kind, data, ns))
 
     def _tokens_in(self, events: Iterable[tuple[tuple[int, int], Any]]) -> Iterator[RunEvent]:
-        prefix, run_id = self._id_prefix, self._watcher.run_id
         for position, event in events:
-            data, ns = self._tokens.read(event)  # A later token may need this one's head.
-            if position > self._seen:
-                self._seen = position
-                yield RunEvent(event_id(prefix, run_id, *position), "messages", data, ns, run_id)
+            yield from self._if_unseen(position, "messages", *self._tokens.read(event))
 
     def _states_from(self, graph: str, stored: Any) -> Op[States | None]:
         """Read what the next events build on. `None` if that is gone."""
